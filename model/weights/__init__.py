@@ -1,0 +1,1 @@
+"""Checkpoints: our own format, torchvision's state dicts, and its COCO releases."""
