@@ -3,10 +3,14 @@
 from collections.abc import Iterable, Iterator
 
 import torch
+from torch import nn
 
+from model.cpu import onednn, winograd
 from model.engine import inference_model
 from model.precision import input_dtype
 from model.roi_heads import BatchDetections
+from model.rpn import Proposals
+from model.speedups.fusion import FusedConv, apply_backend
 from model.transform import ImageBatch
 from model.weights.checkpoint import Checkpoint
 
@@ -18,9 +22,25 @@ class CpuEngine:
         self.dtype = input_dtype(precision)
         self.score_threshold = score_threshold
         self.model = inference_model(checkpoint, self.dtype)
+        apply_backend(self.model, _fastest_conv)
+        self.model.rpn.register_forward_hook(_drop_padding)
+
+    def stream(self, batches: Iterable[ImageBatch]) -> Iterator[BatchDetections]:
+        return map(self._detect, batches)
 
     @torch.inference_mode()
-    def stream(self, batches: Iterable[ImageBatch]) -> Iterator[BatchDetections]:
-        for batch in batches:
-            batch = batch._replace(pixels=batch.pixels.to(self.dtype))
-            yield self.model.detect(batch, self.score_threshold)
+    def _detect(self, batch: ImageBatch) -> BatchDetections:
+        batch = batch._replace(pixels=batch.pixels.to(self.dtype))
+        return self.model.detect(batch, self.score_threshold)
+
+
+def _fastest_conv(fused: FusedConv) -> nn.Module:
+    dtype = fused.conv.weight.dtype
+    if dtype == torch.float32 and winograd.suits(fused.conv):
+        return winograd.WinogradConv(fused.conv, relu=fused.relu)
+    return onednn.OneDnnConv(fused.conv, relu=fused.relu) if onednn.supports(dtype) else fused
+
+
+def _drop_padding(rpn: nn.Module, inputs: object, proposals: Proposals) -> Proposals:
+    """A CPU gains nothing from fixed shapes, and some presets keep few proposals."""
+    return proposals._replace(boxes=proposals.boxes[:, : max(1, int(proposals.counts.max()))])
