@@ -194,7 +194,7 @@ def _remote_entry(address: str, info: dict[str, Any]) -> Entry:
 def open_file(address: str, buffer_size: int = 1 << 16) -> io.BufferedReader:
     """A seekable stream. A remote one asks for `buffer_size` bytes or more at a time."""
     if is_local(address):
-        return retried("read")(lambda path: Path(path).open("rb"))(address)  # noqa: SIM115
+        return retried("read")(lambda path: Path(path).open("rb"))(address)
     return io.BufferedReader(_Ranges(address), buffer_size)
 
 
