@@ -11,6 +11,12 @@ import typer
 from pipeline import RunError, UsageError
 
 Json = Annotated[bool, typer.Option("--json", help="Print the summary as one JSON object.")]
+Results = Annotated[
+    str, typer.Argument(envvar="RAYRCNN_OUTPUT", help="The OUTPUT of `rayrcnn detect`.")
+]
+Split = Annotated[
+    str | None, typer.Option(help="Which part of the dataset. By default the validation split.")
+]
 
 
 def show(summary: Any, *, as_json: bool) -> None:
