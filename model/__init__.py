@@ -6,6 +6,7 @@ from model.lazy import lazy_getattr
 
 # Imported on first use: decoding, drawing and presets need no torch, which takes seconds.
 _HOMES = {
+    "PrecisionError": "model.agreement",
     "IMAGE_SUFFIXES": "model.decoding",
     "MAX_IMAGE_BYTES": "model.decoding",
     "ImageError": "model.decoding",
@@ -16,6 +17,12 @@ _HOMES = {
     "Detector": "model.detector",
     "draw_boxes": "model.drawing",
     "FasterRCNN": "model.faster_rcnn",
+    "Learner": "model.training.learner",
+    "Recipe": "model.training.learner",
+    "IGNORED": "model.matcher",
+    "Targets": "model.matcher",
+    "Losses": "model.losses",
+    "initial_checkpoint": "model.training.initial",
     "choose_device": "model.precision",
     "choose_precision": "model.precision",
     "input_dtype": "model.precision",
@@ -35,6 +42,7 @@ _HOMES = {
 __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
+    from model.agreement import PrecisionError
     from model.decoding import (
         IMAGE_SUFFIXES,
         MAX_IMAGE_BYTES,
@@ -46,6 +54,8 @@ if TYPE_CHECKING:
     from model.detector import Detections, Detector
     from model.drawing import draw_boxes
     from model.faster_rcnn import FasterRCNN
+    from model.losses import Losses
+    from model.matcher import IGNORED, Targets
     from model.precision import choose_device, choose_precision, input_dtype
     from model.presets import (
         COCO_FILES,
@@ -56,6 +66,8 @@ if TYPE_CHECKING:
         Preset,
     )
     from model.roi_heads import BatchDetections
+    from model.training.initial import initial_checkpoint
+    from model.training.learner import Learner, Recipe
     from model.transform import ImageBatch, Transform
     from model.weights.checkpoint import Checkpoint, WeightsError
     from model.weights.loading import load_checkpoint

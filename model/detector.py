@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from model.agreement import AgreementCheck
 from model.cpu.engine import CpuEngine
 from model.decoding import ImageError, decode_image, to_rgb_array
 from model.drawing import draw_boxes
@@ -79,6 +80,9 @@ class Detector:
         self.checkpoint = weights
         self.transform = Transform(weights.preset.min_size, weights.preset.max_size)
         self._engine = self._build_engine(self.precision)
+        self._check = None
+        if self.precision == "int8":
+            self._check = AgreementCheck(self._build_engine("fp32"), score_threshold)
 
     @property
     def batch_size(self) -> int:
@@ -111,13 +115,15 @@ class Detector:
 
         for found in self._engine.stream(map(remember, batches)):
             batch = in_flight.popleft()
+            if self._check:
+                self._check(batch, found)
             yield found if found.finite.all() else self._redo_overflowed(batch, found)
 
     def _redo_overflowed(self, batch: ImageBatch, found: BatchDetections) -> BatchDetections:
         """Redo only the images that overflowed, so that none depends on its batch-mates."""
         rows = (~found.finite).nonzero()[:, 0]
         if self.precision == "fp16":
-            (redone,) = self._wide_engine.stream([ImageBatch(*(part[rows] for part in batch))])
+            (redone,) = self._wide_engine.stream([batch.select(rows)])
             if redone.finite.all():
                 pairs = zip(found, redone, strict=True)
                 return BatchDetections(*(old.index_copy(0, rows, new) for old, new in pairs))

@@ -4,7 +4,12 @@ import torch
 
 from model.presets import PRECISIONS
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+DTYPES = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "int8": torch.float32,
+}
 
 
 def choose_device(device: str | torch.device = "auto") -> torch.device:
@@ -22,6 +27,8 @@ def choose_precision(precision: str, device: str | torch.device = "auto") -> str
     """Resolve `auto` to half precision where this machine's hardware is fast at it."""
     if precision not in PRECISIONS:
         raise ValueError(f"unknown precision {precision!r}; choose from {', '.join(PRECISIONS)}")
+    if precision == "int8" and choose_device(device).type == "cuda":
+        raise ValueError("int8 runs only on CPUs; on a GPU use --precision auto")
     if precision != "auto":
         return precision
     if choose_device(device).type == "cuda":
@@ -32,4 +39,5 @@ def choose_precision(precision: str, device: str | torch.device = "auto") -> str
 
 
 def input_dtype(precision: str) -> torch.dtype:
+    """The type of the pixels, and of the activations between layers."""
     return DTYPES[precision]

@@ -9,7 +9,7 @@ class Preset:
     """Everything about a Faster R-CNN that its weights do not record."""
 
     name: str
-    backbone: Literal["resnet18", "resnet50", "mobilenet_v2", "mobilenet_v3_large"]
+    backbone: Literal["resnet18", "resnet50", "mobilenet_v2", "mobilenet_v3_large", "tiny"]
     min_size: int = 800
     max_size: int = 1333
 
@@ -20,11 +20,13 @@ class Preset:
     rpn_convs: int = 1
     rpn_candidates: int = 1000  # per level, before NMS
     rpn_proposals: int = 1000  # per image, after NMS
+    rpn_training_proposals: int = 2000  # both of those, in training
     rpn_score_threshold: float = 0.0
     rpn_nms_threshold: float = 0.7
 
     head_convs: int = 0  # with none, the box head is two linear layers
     head_width: int = 1024
+    head_samples: int = 512  # per image, in training
     nms_threshold: float = 0.5
     max_detections: int = 100
 
@@ -59,6 +61,18 @@ PRESETS = {
             rpn_proposals=150,
         ),
         Preset(name="fasterrcnn_mobilenet_v2", backbone="mobilenet_v2", anchor_sizes=(_ALL_SIZES,)),
+        Preset(  # for the demo and for tests: it learns simple scenes from nothing in minutes
+            name="fasterrcnn_tiny",
+            backbone="tiny",
+            min_size=192,
+            max_size=320,
+            anchor_sizes=((32, 56),),
+            rpn_candidates=300,
+            rpn_proposals=50,
+            rpn_training_proposals=300,
+            head_width=128,
+            head_samples=64,
+        ),
     )
 }
 
@@ -72,4 +86,4 @@ COCO_FILES = {
 
 DEFAULT_WEIGHTS = "fasterrcnn_resnet50_fpn_v2"
 DEFAULT_SCORE_THRESHOLD = 0.05
-PRECISIONS = ("auto", "fp32", "fp16", "bf16")
+PRECISIONS = ("auto", "fp32", "fp16", "bf16", "int8")

@@ -22,6 +22,9 @@ class ImageBatch(NamedTuple):
     def to(self, device: torch.device | str) -> "ImageBatch":
         return ImageBatch(*(part.to(device) for part in self))
 
+    def select(self, images: list[int] | slice | Tensor) -> "ImageBatch":
+        return ImageBatch(*(part[images] for part in self))
+
     def to_original(self, boxes: Tensor) -> Tensor:
         """Map [B, N, 4] boxes from the canvas back to each original image."""
         ratios = self.original_sizes.float() / self.sizes.float()

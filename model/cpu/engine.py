@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import nn
 
-from model.cpu import onednn, winograd
+from model.cpu import int8, onednn, winograd
 from model.engine import inference_model
 from model.precision import input_dtype
 from model.roi_heads import BatchDetections
@@ -22,6 +22,8 @@ class CpuEngine:
         self.dtype = input_dtype(precision)
         self.score_threshold = score_threshold
         self.model = inference_model(checkpoint, self.dtype)
+        if precision == "int8":
+            int8.apply_int8(self.model)
         apply_backend(self.model, _fastest_conv)
         self.model.rpn.register_forward_hook(_drop_padding)
 
@@ -31,7 +33,9 @@ class CpuEngine:
     @torch.inference_mode()
     def _detect(self, batch: ImageBatch) -> BatchDetections:
         batch = batch._replace(pixels=batch.pixels.to(self.dtype))
-        return self.model.detect(batch, self.score_threshold)
+        singles = (batch.select(slice(i, i + 1)) for i in range(len(batch.pixels)))
+        found = [self.model.detect(single, self.score_threshold) for single in singles]
+        return BatchDetections(*map(torch.cat, zip(*found, strict=True)))
 
 
 def _fastest_conv(fused: FusedConv) -> nn.Module:
