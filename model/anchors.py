@@ -28,6 +28,12 @@ class Anchors(nn.Module):
     def per_cell(self) -> int:
         return self.cells.shape[1]
 
+    def all(self, grids: Sequence[Sequence[int]], canvas: Sequence[int]) -> Tensor:
+        """Every anchor of every level, in order: [N, 4]."""
+        counts = [rows * columns * self.per_cell for rows, columns in grids]
+        numbers = [torch.arange(count, device=self.cells.device) for count in counts]
+        return torch.cat([self.at(n, i, grids[i], canvas) for i, n in enumerate(numbers)])
+
     def at(self, index: Tensor, level: int, grid: Sequence[int], canvas: Sequence[int]) -> Tensor:
         """The anchors numbered `index` on a level whose map is `grid` cells: [*index.shape, 4]."""
         cell = index // self.per_cell

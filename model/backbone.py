@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from model.presets import Preset
 
 FPN_CHANNELS = 256
+_TINY_LAYERS = ((3, 16, 2), (16, 32, 2), (32, 64, 2), *[(64, 64, 1)] * 3)  # in, out, stride
 
 
 class PyramidBackbone(nn.Module):
@@ -41,6 +42,9 @@ def build_backbone(preset: Preset) -> tuple[nn.Module, int, tuple[int, ...]]:
     """The backbone, the channels of its maps, and the strides of those that RoIs pool from."""
     from torchvision import models  # seconds to import, which preprocessing should not pay
 
+    if preset.backbone == "tiny":
+        return _tiny_backbone(), _TINY_LAYERS[-1][1], (8,)
+
     classifier = models.get_model(preset.backbone, norm_layer=nn.BatchNorm2d)
     if preset.backbone == "mobilenet_v2":
         return SingleMapBackbone(*classifier.features), classifier.last_channel, (32,)
@@ -54,3 +58,9 @@ def build_backbone(preset: Preset) -> tuple[nn.Module, int, tuple[int, ...]]:
         body, strides = nn.Sequential(OrderedDict(stages)), (4, 8, 16, 32)
         taps = {f"layer{n}": classifier.fc.in_features >> (4 - n) for n in (1, 2, 3, 4)}
     return PyramidBackbone(body=body, taps=taps, norm=preset.fpn_norm), FPN_CHANNELS, strides
+
+
+def _tiny_backbone() -> SingleMapBackbone:
+    from torchvision.ops import Conv2dNormActivation
+
+    return SingleMapBackbone(*(Conv2dNormActivation(i, o, stride=s) for i, o, s in _TINY_LAYERS))

@@ -14,6 +14,12 @@ class BoxCoder:
     centre_weight: float
     size_weight: float
 
+    def encode(self, boxes: Tensor, references: Tensor) -> Tensor:
+        centres, sizes = _centres_and_sizes(boxes)
+        origins, units = _centres_and_sizes(references)
+        shifts = self.centre_weight * (centres - origins) / units
+        return torch.cat([shifts, self.size_weight * (sizes / units).log()], -1)
+
     def decode(self, deltas: Tensor, references: Tensor) -> Tensor:
         centres, sizes = _centres_and_sizes(references)
         centres = deltas[..., :2] / self.centre_weight * sizes + centres

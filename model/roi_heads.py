@@ -6,6 +6,7 @@ Shapes:
     C  classes, with the background first
     K  best classes of a proposal, which are all that can pass the score threshold
     D  detections for each image, padded
+    S  proposals sampled from each image for the losses
 """
 
 import math
@@ -17,10 +18,14 @@ from torch import Tensor, nn
 
 from kernels import grouped_nms, multilevel_roi_align
 from model.box_coder import BoxCoder, clip, has_sides
+from model.losses import box_loss, classifier_loss
+from model.matcher import BACKGROUND, IGNORED, Matcher, Targets
 from model.padded import is_real, take
 from model.rpn import Proposals
+from model.sampler import Sampler
 
 CODER = BoxCoder(centre_weight=10, size_weight=5)
+MATCHER = Matcher(object_from=0.5, background_below=0.5, keep_best=False)
 MIN_SIDE = 1e-2
 POOLED_SIZE = 7
 
@@ -92,6 +97,7 @@ class RoIHeads(nn.Module):
         pooler: RoIPooler,
         box_head: nn.Sequential,
         box_predictor: BoxPredictor,
+        sampler: Sampler,
         nms_threshold: float,
         max_detections: int,
     ) -> None:
@@ -99,14 +105,14 @@ class RoIHeads(nn.Module):
         self.pooler = pooler
         self.box_head = box_head
         self.box_predictor = box_predictor
+        self.sampler = sampler
         self.nms_threshold = nms_threshold
         self.max_detections = max_detections
 
     def forward(
         self, maps: list[Tensor], proposals: Proposals, image_sizes: Tensor, score_threshold: float
     ) -> BatchDetections:
-        hidden = self.box_head(self.pooler(maps, proposals.boxes))
-        logits, deltas = self.box_predictor(hidden.unflatten(0, proposals.boxes.shape[:2]))
+        logits, deltas = self._predict(maps, proposals.boxes)
         real = is_real(proposals.counts, logits.shape[1])[..., None]  # [B, R, 1]
         finite = proposals.finite & (logits.isfinite() | ~real).flatten(1).all(1)
 
@@ -124,3 +130,24 @@ class RoIHeads(nn.Module):
         return BatchDetections(
             take(boxes, kept), scores.gather(1, kept), classes.gather(1, kept), counts, finite
         )
+
+    def losses(
+        self, maps: list[Tensor], proposals: Proposals, targets: Targets
+    ) -> tuple[Tensor, Tensor]:
+        # The truths join the proposals, so that there are objects to learn from at the start.
+        boxes = torch.cat([proposals.boxes, targets.boxes], 1)
+        real = is_real(proposals.counts, proposals.boxes.shape[1])
+        real = torch.cat([real, targets.classes > BACKGROUND], 1)
+        matches = MATCHER(boxes, targets)
+        index, classes = self.sampler(matches.classes.where(real, IGNORED), targets.seeds)
+
+        boxes = take(boxes, index)  # [B, S, 4]
+        logits, deltas = self._predict(maps, boxes)
+        deltas = deltas.take_along_dim(classes.clamp(min=0)[..., None, None], 2)[:, :, 0]
+        wanted = CODER.encode(take(targets.boxes, matches.truths.gather(1, index)), boxes)
+        return classifier_loss(logits, classes), box_loss(deltas, wanted, classes)
+
+    def _predict(self, maps: list[Tensor], boxes: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits [B, R, C] and deltas [B, R, C, 4] of [B, R, 4] boxes."""
+        hidden = self.box_head(self.pooler(maps, boxes))
+        return self.box_predictor(hidden.unflatten(0, boxes.shape[:2]))

@@ -28,6 +28,22 @@ def torchvision_model(name, num_classes):
         return detection.FasterRCNN(
             backbone, num_classes, rpn_anchor_generator=anchors, box_roi_pool=pooler
         )
+    if name == "fasterrcnn_tiny":
+        layers = [(3, 16, 2), (16, 32, 2), (32, 64, 2), (64, 64, 1), (64, 64, 1), (64, 64, 1)]
+        block = torchvision.ops.Conv2dNormActivation
+        backbone = nn.Sequential(*(block(i, o, stride=stride) for i, o, stride in layers))
+        backbone.out_channels = 64
+        return detection.FasterRCNN(
+            backbone,
+            min_size=192,
+            max_size=320,
+            rpn_anchor_generator=AnchorGenerator(((32, 56),), ((0.5, 1.0, 2.0),)),
+            rpn_pre_nms_top_n_test=300,
+            rpn_post_nms_top_n_test=50,
+            box_roi_pool=torchvision.ops.MultiScaleRoIAlign(["0"], 7, 2),
+            box_head=detection.faster_rcnn.TwoMLPHead(64 * 7 * 7, 128),
+            box_predictor=detection.faster_rcnn.FastRCNNPredictor(128, num_classes),
+        )
     return getattr(detection, name)(weights=None, weights_backbone=None, num_classes=num_classes)
 
 

@@ -1,0 +1,1 @@
+"""Where training starts from, and one step of it. Nothing here needs a cluster."""
