@@ -31,7 +31,7 @@ def choose_precision(precision: str, device: str | torch.device = "auto") -> str
         raise ValueError("int8 runs only on CPUs; on a GPU use --precision auto")
     if precision != "auto":
         return precision
-    if choose_device(device).type == "cuda":
+    if device == "cuda" or choose_device(device).type == "cuda":  # it may be another machine's
         return "fp16"  # as fast as bf16, with three more bits; an overflow is caught and redone
     # oneDNN also takes bf16 on plain AVX-512, where it is emulated and slower than fp32.
     native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

@@ -46,7 +46,13 @@ class Transform:
         rows, columns = self.resized(height, width)
         return rows + -rows % CANVAS_MULTIPLE, columns + -columns % CANVAS_MULTIPLE
 
-    def batch(self, images: Sequence[np.ndarray], dtype: torch.dtype = torch.float32) -> ImageBatch:
+    def batch(
+        self,
+        images: Sequence[np.ndarray],
+        dtype: torch.dtype = torch.float32,
+        *,
+        out: Tensor | None = None,
+    ) -> ImageBatch:
         """Stack uint8 [h, w, 3] images on the smallest canvas that holds them all.
 
         Padding reaches the features, so for detection pass images of one `canvas`.
@@ -54,7 +60,8 @@ class Transform:
         originals = [image.shape[:2] for image in images]
         sizes = [self.resized(*original) for original in originals]
         height, width = np.max([self.canvas(*original) for original in originals], axis=0)
-        pixels = torch.empty(len(images), height, width, 3, dtype=dtype)
+        shape = len(images), height, width, 3
+        pixels = torch.empty(shape, dtype=dtype) if out is None else out.view(shape)
         for canvas, image, (rows, columns) in zip(pixels, images, sizes, strict=True):
             _normalize(_resize(image, rows, columns), out=canvas[:rows, :columns])
             canvas[rows:] = 0
