@@ -7,6 +7,7 @@ from model.lazy import lazy_getattr
 # Imported on first use: decoding, drawing and presets need no torch, which takes seconds.
 _HOMES = {
     "PrecisionError": "model.agreement",
+    "keep_freed_memory": "model.cpu.allocator",
     "IMAGE_SUFFIXES": "model.decoding",
     "MAX_IMAGE_BYTES": "model.decoding",
     "ImageError": "model.decoding",
@@ -43,6 +44,7 @@ __all__ = list(_HOMES)
 
 if TYPE_CHECKING:
     from model.agreement import PrecisionError
+    from model.cpu.allocator import keep_freed_memory
     from model.decoding import (
         IMAGE_SUFFIXES,
         MAX_IMAGE_BYTES,
