@@ -13,6 +13,8 @@ from torch import Tensor
 
 from kernels.cpu import nms as cpu_nms
 from kernels.cpu import roi_align as cpu_roi_align
+from kernels.cuda import nms as cuda_nms
+from kernels.cuda import roi_align as cuda_roi_align
 
 
 def grouped_nms(
@@ -31,8 +33,8 @@ def grouped_nms(
             "expected boxes [B, N, 4], scores [B, N] and groups [B, N], "
             f"got {list(boxes.shape)}, {list(scores.shape)} and {list(groups.shape)}"
         )
-    if max_kept < 0:
-        raise ValueError(f"max_kept must not be negative, got {max_kept}")
+    if not 0 <= max_kept <= 2**30 or scores.shape[1] > 2**30:
+        raise ValueError(f"N and max_kept must be 0 to 2**30, got {scores.shape[1]} and {max_kept}")
     _require_one_device(boxes, scores, groups)
     if boxes.dtype != torch.float64:  # round it as IoU is rounded, so that 3/10 is not over 0.3
         iou_threshold = float(np.float32(iou_threshold))
@@ -63,6 +65,8 @@ def multilevel_roi_align(
         raise ValueError(f"expected maps [B, C, H, W] that agree in B and C, got {shapes}")
     if any(f.dtype != features[0].dtype or not f.is_floating_point() for f in features):
         raise ValueError(f"expected maps of one float dtype, got {[f.dtype for f in features]}")
+    if len(features) > cuda_roi_align.MAX_LEVELS:
+        raise ValueError(f"expected at most {cuda_roi_align.MAX_LEVELS} maps, got {len(features)}")
     if len(scales) != len(features):
         raise ValueError(f"got {len(scales)} scales for {len(features)} maps")
     if levels.ndim != 1 or rois.shape != (*levels.shape, 5):
@@ -71,6 +75,8 @@ def multilevel_roi_align(
         )
     if len(output_size) != 2 or min(output_size) < 1:
         raise ValueError(f"expected a positive height and width as output_size, got {output_size}")
+    if (per_roi := shapes[0][1] * output_size[0] * output_size[1]) > 2**30:
+        raise ValueError(f"one RoI's output may have at most 2**30 elements, got {per_roi}")
     _require_one_device(*features, rois, levels)
     return torch.ops.rayrcnn.multilevel_roi_align(
         list(features), widened(rois), levels.long(), scales, output_size, sampling_ratio, aligned
@@ -119,9 +125,10 @@ def _differentiate(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
     return grads, None, None, None, None, None, None
 
 
-def _register(name: str, schema: str, *, cpu: Any, fake: Any) -> None:
+def _register(name: str, schema: str, *, cpu: Any, cuda: Any, fake: Any) -> None:
     torch.library.define(f"rayrcnn::{name}", schema)
     torch.library.impl(f"rayrcnn::{name}", "cpu", cpu)
+    torch.library.impl(f"rayrcnn::{name}", "cuda", cuda)
     torch.library.register_fake(f"rayrcnn::{name}", fake)
 
 
@@ -130,6 +137,7 @@ _register(
     "(Tensor boxes, Tensor scores, Tensor groups, float iou_threshold, SymInt max_kept)"
     " -> (Tensor, Tensor)",
     cpu=cpu_nms.grouped_nms,
+    cuda=cuda_nms.grouped_nms,
     fake=_fake_nms,
 )
 _register(
@@ -137,6 +145,7 @@ _register(
     "(Tensor[] features, Tensor rois, Tensor levels, float[] scales, int[] output_size,"
     " int sampling_ratio, bool aligned) -> Tensor",
     cpu=cpu_roi_align.forward,
+    cuda=cuda_roi_align.forward,
     fake=_fake_roi_align,
 )
 _register(
@@ -144,6 +153,7 @@ _register(
     "(Tensor grad, Tensor rois, Tensor levels, SymInt batch, SymInt[] heights, SymInt[] widths,"
     " float[] scales, int sampling_ratio, bool aligned) -> Tensor[]",
     cpu=cpu_roi_align.backward,
+    cuda=cuda_roi_align.backward,
     fake=_fake_roi_align_backward,
 )
 torch.library.register_autograd(

@@ -1,0 +1,1 @@
+"""The operators on CUDA tensors: kernel sources, each beside its launcher."""
