@@ -146,7 +146,7 @@ def _orientation(image: Image.Image) -> int:
         return 1
     with suppress(Exception):
         # The base method, since the PNG one decodes the whole file to look for late tags.
-        tag = Image.Image.getexif(image).get(ExifTags.Base.Orientation)
+        tag = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
         if tag in range(1, 9):
             return int(tag)
     return 1

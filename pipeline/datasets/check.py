@@ -105,7 +105,7 @@ def _fit_sizes(
     for i in np.flatnonzero(usable & (scales != 1).any(1)).tolist():
         cause = "labelled at {:g}×{:g}, but it is {}×{} upright".format(*stated[i], *sizes[i])
         # Boxes follow a resize. After a turn or a crop there is no telling where they belong.
-        usable[i] = np.isclose(*scales[i], rtol=0.02)
+        usable[i] = scales[i].max() < 1.02 * scales[i].min()
         kind = "images rescaled" if usable[i] else "images left out"
         problems.append(Problem(labels.files[i], kind, cause))
     return scales

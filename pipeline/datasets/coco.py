@@ -52,7 +52,7 @@ def find_splits(root: str, addresses: list[str]) -> Splits:
     candidates = [a for a in candidates if not files.name(a).startswith(_OTHER_TASKS)]
     splits: Splits = {}
     for address in candidates if len(candidates) <= _MOST_FILES else ():
-        if _TOP_LEVEL_KEY.search(storage.read(address, 0, 1 << 16).replace(b"\0", b"")):
+        if _TOP_LEVEL_KEY.search(files.read_start(address, 1 << 16).replace(b"\0", b"")):
             split = _split_name(root, address)
             split = address[len(root) + 1 :] if split in splits else split
             splits[split] = partial(read, root, address)
@@ -68,6 +68,8 @@ def open_file(address: str) -> tuple[str, Splits]:
 
 def read(root: str, address: str) -> Labels:
     file = _parse(address)
+    # pycocotools breaks ties between equal scores by image id.
+    file.images.sort(key=lambda image: (isinstance(image.id, str), image.id))
     position = {str(image.id): i for i, image in enumerate(file.images)}
     if len(position) < len(file.images):
         [(twice, _)] = Counter(str(image.id) for image in file.images).most_common(1)

@@ -10,6 +10,7 @@ from model import IMAGE_SUFFIXES
 from pipeline import storage
 from pipeline.datasets.labels import SPLIT_NAMES
 from pipeline.errors import UsageError
+from pipeline.retries import Refused
 
 Result = TypeVar("Result")
 
@@ -53,6 +54,13 @@ def for_each(read: Callable[[str], Result], addresses: Sequence[str]) -> list[Re
         return [read(address) for address in addresses]
     with ThreadPoolExecutor(storage.CONNECTIONS) as pool:
         return list(pool.map(read, addresses))
+
+
+def read_start(address: str, length: int | None) -> bytes:
+    try:
+        return storage.read(address, 0, length)
+    except Refused:  # S3 refuses every range of an empty object
+        return storage.read(address)
 
 
 def read_text(address: str) -> str:

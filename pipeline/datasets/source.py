@@ -112,7 +112,7 @@ def _size_or_cause(address: str) -> tuple[int, int] | str:
     header_first = files.suffix(address) in (".jpg", ".jpeg", ".png")
     for length in (1 << 13, 1 << 18, None) if header_first else (None,):
         try:
-            return upright_size(storage.read(address, 0, length))
+            return upright_size(files.read_start(address, length))
         except Missing:
             return "the image is missing"
         except ImageError as error:
