@@ -88,6 +88,9 @@ def _their_step(
     model.load_state_dict(start.weights)
     model.transform.min_size = (start.preset.min_size,)
     model.transform.max_size = start.preset.max_size
+    for counts in (model.rpn._pre_nms_top_n, model.rpn._post_nms_top_n):
+        counts["training"] = start.preset.rpn_training_proposals
+    model.roi_heads.fg_bg_sampler.batch_size_per_image = start.preset.head_samples
     for name, parameter in model.to(device).named_parameters():
         parameter.requires_grad_(name in trained)
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], LEARNING_RATE)

@@ -1,8 +1,18 @@
 """The `rayrcnn` console script."""
 
+from jobs.detect_bucket import detect
+from jobs.evaluate import evaluate
+from jobs.export import export
+from jobs.report import report
 from jobs.shell import run
+from jobs.train import train
 
 
 def main() -> None:
     run(
+        detect,
+        train,
+        evaluate,
+        report,
+        export,
     )

@@ -39,6 +39,7 @@ _HOMES = {
     "Checkpoint": "model.weights.checkpoint",
     "WeightsError": "model.weights.checkpoint",
     "load_checkpoint": "model.weights.loading",
+    "resized": "model.weights.loading",
 }
 __all__ = list(_HOMES)
 
@@ -72,6 +73,6 @@ if TYPE_CHECKING:
     from model.training.learner import Learner, Recipe
     from model.transform import ImageBatch, Transform
     from model.weights.checkpoint import Checkpoint, WeightsError
-    from model.weights.loading import load_checkpoint
+    from model.weights.loading import load_checkpoint, resized
 else:
     __getattr__ = lazy_getattr(__name__, _HOMES)

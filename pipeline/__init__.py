@@ -7,6 +7,14 @@ from pipeline.errors import RunError, UsageError
 
 # Imported on first use, so that no command or Ray worker pays for another's libraries.
 _HOMES: dict[str, str] = {
+    "detect": "pipeline.detection.job",
+    "TooManyFailed": "pipeline.detection.job",
+    "PreprocessStage": "pipeline.detection.preprocessing",
+    "DetectStage": "pipeline.detection.detecting",
+    "train": "pipeline.training.api",
+    "evaluate": "pipeline.evaluation",
+    "export": "pipeline.exporting",
+    "report": "pipeline.reporting",
 }
 
 __all__ = ["RunError", "UsageError", *_HOMES]

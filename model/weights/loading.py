@@ -40,7 +40,7 @@ def load_checkpoint(
         raise WeightsError(f"cannot use {name}: {error}") from error
     return replace(
         checkpoint,
-        preset=_resized(checkpoint.preset, min_size, max_size),
+        preset=resized(checkpoint.preset, min_size, max_size),
         labels=checkpoint.labels if labels is None else _checked(labels, len(checkpoint.labels)),
     )
 
@@ -109,7 +109,8 @@ def _misfits(weights: dict[str, Tensor], preset: Preset) -> list[str]:
     return problems
 
 
-def _resized(preset: Preset, min_size: int | None, max_size: int | None) -> Preset:
+def resized(preset: Preset, min_size: int | None, max_size: int | None) -> Preset:
+    """The preset with the sizes that the user asked for."""
     short = preset.min_size if min_size is None else min_size
     long = preset.max_size if max_size is None else max_size
     if not (1 <= short <= MAX_SIZE and 1 <= long <= MAX_SIZE):
