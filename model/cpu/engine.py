@@ -24,7 +24,7 @@ class CpuEngine:
         self.model = inference_model(checkpoint, self.dtype)
         if precision == "int8":
             int8.apply_int8(self.model)
-        apply_backend(self.model, _fastest_conv)
+        apply_backend(self.model, fastest_conv)
         self.model.rpn.register_forward_hook(_drop_padding)
 
     def stream(self, batches: Iterable[ImageBatch]) -> Iterator[BatchDetections]:
@@ -38,7 +38,7 @@ class CpuEngine:
         return BatchDetections(*map(torch.cat, zip(*found, strict=True)))
 
 
-def _fastest_conv(fused: FusedConv) -> nn.Module:
+def fastest_conv(fused: FusedConv) -> nn.Module:
     dtype = fused.conv.weight.dtype
     if dtype == torch.float32 and winograd.suits(fused.conv):
         return winograd.WinogradConv(fused.conv, relu=fused.relu)
