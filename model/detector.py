@@ -16,6 +16,7 @@ from model.cpu.engine import CpuEngine
 from model.decoding import ImageError, decode_image, to_rgb_array
 from model.drawing import draw_boxes
 from model.engine import Engine
+from model.gpu.engine import GpuEngine
 from model.precision import choose_device, choose_precision, input_dtype
 from model.presets import DEFAULT_SCORE_THRESHOLD, DEFAULT_WEIGHTS
 from model.roi_heads import BatchDetections
@@ -134,6 +135,13 @@ class Detector:
         return self._build_engine("fp32")
 
     def _build_engine(self, precision: str) -> Engine:
+        if self.device.type == "cuda":
+            return GpuEngine(
+                self.checkpoint,
+                device=self.device,
+                precision=precision,
+                score_threshold=self.score_threshold,
+            )
         return CpuEngine(self.checkpoint, precision=precision, score_threshold=self.score_threshold)
 
 
