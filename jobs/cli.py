@@ -3,6 +3,7 @@
 from jobs.detect_bucket import detect
 from jobs.evaluate import evaluate
 from jobs.export import export
+from jobs.pack import pack
 from jobs.report import report
 from jobs.shell import run
 from jobs.train import train
@@ -15,4 +16,5 @@ def main() -> None:
         evaluate,
         report,
         export,
+        pack,
     )

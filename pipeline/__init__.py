@@ -9,6 +9,7 @@ from pipeline.errors import RunError, UsageError
 _HOMES: dict[str, str] = {
     "detect": "pipeline.detection.job",
     "TooManyFailed": "pipeline.detection.job",
+    "pack": "pipeline.packing",
     "PreprocessStage": "pipeline.detection.preprocessing",
     "DetectStage": "pipeline.detection.detecting",
     "train": "pipeline.training.api",

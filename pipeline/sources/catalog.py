@@ -24,6 +24,7 @@ from pipeline.sources.kinds import (
 from pipeline.sources.listing import list_files
 from pipeline.sources.manifest import read_manifest
 from pipeline.sources.shards import holds_images
+from pipeline.tables.schema import STATE
 
 PAGE = 1000  # files, as S3 lists them
 _WANTED = {IMAGE, TAR, PARQUET, UNKNOWN}
@@ -75,6 +76,8 @@ class Catalog:
     def _wanted(self, address: str) -> bool:
         if address.startswith(self._excluded):
             self.ignored["inside the output"] += 1
+        elif f"/{STATE}/" in address:
+            self.ignored["rayrcnn's bookkeeping"] += 1
         elif (kind := kind_of(address)) not in _WANTED:
             self.ignored[kind] += 1
         else:

@@ -148,7 +148,7 @@ def _open_parquet(file: IO[bytes]) -> pq.ParquetFile:
 
 
 def _image_columns(parquet: pq.ParquetFile) -> list[str]:
-    """Binary columns, bare or as Hugging Face's struct of `bytes` and `path`; the likeliest first."""
+    """Binary columns, bare or in Hugging Face's struct with `bytes`; the likeliest first."""
     named, others = [], []
     for leaf in parquet.schema:
         name = leaf.path.removesuffix(".bytes")

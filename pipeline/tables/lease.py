@@ -8,10 +8,10 @@ import fcntl
 import json
 import os
 import socket
+import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
@@ -27,8 +27,8 @@ EXPIRY = 40.0
 
 
 class Lease:
-    def __init__(self, output: str, notify: Callable[[str], None] = lambda _: None) -> None:
-        self._output, self._notify = output, notify
+    def __init__(self, output: str) -> None:
+        self._output = output
         self._folder = storage.join(output, STATE, "lease")
         self._token = uuid4().hex
         self._ended = threading.Event()
@@ -74,9 +74,8 @@ class Lease:
         holder = self._read(number)
         if not holder or holder["released"] or _died_here(holder["token"]):
             return
-        self._notify(
-            f"Another run holds {self._output}; waiting up to {EXPIRY:.0f} s for a sign of life"
-        )
+        notice = f"Another run holds {self._output}; waiting up to {EXPIRY:.0f} s for it to answer"
+        print(notice, file=sys.stderr)
         deadline = time.monotonic() + EXPIRY
         while time.monotonic() < deadline:
             time.sleep(HEARTBEAT / 3)

@@ -53,7 +53,10 @@ class Output:
 
     def footer(self, table: str, part: str) -> pq.FileMetaData:
         with storage.open_file(self.address(table, part)) as file:
-            return pq.read_metadata(file)
+            try:
+                return pq.read_metadata(file)
+            except pa.ArrowInvalid as error:
+                raise _damaged(self.address(table, part)) from error
 
     def model_of(self, part: str) -> dict[str, Any]:
         return stated_model(self.footer("images", part), self.address("images", part))
@@ -70,7 +73,11 @@ def read_parquet(address: str) -> pq.ParquetFile:
     try:
         return pq.ParquetFile(pa.BufferReader(storage.read(address)))
     except pa.ArrowInvalid as error:
-        raise RunError(f"{address} is damaged; delete it and run detect again ({error})") from error
+        raise _damaged(address) from error
+
+
+def _damaged(address: str) -> RunError:
+    return RunError(f"{address} is damaged: delete it, and detect will do its images again")
 
 
 def stated_model(footer: pq.FileMetaData, address: str) -> dict[str, Any]:
