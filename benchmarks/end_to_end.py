@@ -13,12 +13,13 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 import typer
+
+from benchmarks.peers.openvino_loop import export
 
 Command = Callable[[Path, Path], list[object]]  # of the photos and the output
 
@@ -45,19 +46,19 @@ def run(command: list[object]) -> Run:
     return Run(seconds, peak)
 
 
-def contenders(photos: list[Path], weights: Path, preset: str, scratch: Path) -> dict[str, Command]:
+def contenders(
+    photos: list[Path], weights: Path, preset: str, networks: Path
+) -> dict[str, Command]:
     def ours(precision: str) -> Command:
         options = ["--weights", weights, "--preset", preset, "--precision", precision]
         return lambda folder, output: ["jobs.detect_bucket", folder, output, *options]
 
-    @cache
-    def exported() -> dict[str, Path]:  # before the clock starts
-        from benchmarks.peers.openvino_loop import export
-
-        return export(weights, preset, photos, scratch)
-
     def openvino(variant: str) -> Command:
-        return lambda folder, _: ["benchmarks.peers.openvino_loop", folder, exported()[variant]]
+        def command(folder: Path, _: Path) -> list[object]:
+            network = export(weights, preset, photos, networks)[variant]  # before the clock starts
+            return ["benchmarks.peers.openvino_loop", folder, network]
+
+        return command
 
     return {
         "rayrcnn": ours("auto"),
@@ -73,7 +74,9 @@ def main(
     weights: Path,
     preset: str = "fasterrcnn_resnet50_fpn",
     only: list[str] | None = None,
+    networks: Path | None = None,
 ) -> None:
+    """`networks` is a folder that keeps OpenVINO's exports of these weights between runs."""
     files = sorted(photos.iterdir())
     print(f"| {len(files)} photos | One photo, s | All, s | Steady, s/photo | Peak memory, GB |")
     print("|---|---|---|---|---|")
@@ -81,7 +84,7 @@ def main(
         scratch = Path(folder)
         (single := scratch / "single").mkdir()
         shutil.copy(files[0], single)
-        for name, command in contenders(files, weights, preset, scratch).items():
+        for name, command in contenders(files, weights, preset, networks or scratch).items():
             if only and name not in only:
                 continue
             one = run(command(single, scratch / f"{name}-one"))

@@ -12,13 +12,17 @@ import numpy as np
 import typer
 from PIL import Image
 
-os.environ.update(CI="true", NNCF_CI="1")  # how OpenVINO and NNCF are told to send no telemetry
-
+NO_TELEMETRY = {"CI": "true", "NNCF_CI": "1"}  # OpenVINO and NNCF report their use otherwise
 CALIBRATION_PHOTOS = 4
 
 
 def export(weights: Path, preset: str, photos: list[Path], folder: Path) -> dict[str, Path]:
-    """Write the model for any image size, as it is and with OpenVINO's own int8."""
+    """Write the model for any image size, as it is and with OpenVINO's own int8. Takes minutes."""
+    paths = {"default": folder / "default.xml", "int8": folder / "int8.xml"}
+    if all(path.exists() for path in paths.values()):
+        return paths
+
+    os.environ.update(NO_TELEMETRY)
     import nncf
     import openvino
     import torch
@@ -41,7 +45,6 @@ def export(weights: Path, preset: str, photos: list[Path], folder: Path) -> dict
             opset_version=17,
             dynamo=False,
         )
-    paths = {"default": folder / "default.xml", "int8": folder / "int8.xml"}
     network = openvino.Core().read_model(onnx.getvalue())
     openvino.save_model(network, paths["default"], compress_to_fp16=False)
     network = openvino.Core().read_model(paths["default"])  # without the nodes that NNCF trips on
@@ -65,6 +68,7 @@ def read(photo: Path) -> np.ndarray:
 
 
 def main(photos: Path, network: Path) -> None:
+    os.environ.update(NO_TELEMETRY)
     import openvino
 
     detect = openvino.compile_model(network, "CPU")
