@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from hotcoco import COCO, COCOeval
 
-from pipeline.datasets import Dataset
+from pipeline.datasets import Boxes, Dataset
 
 # pycocotools' twelve numbers, in its order.
 STATS = (
@@ -55,34 +55,38 @@ class Metrics:
         )
         truth = _ground_truth(dataset)
         rows = np.c_[found.images, _sized(found.boxes), found.scores, found.classes]
-        self._evaluation = COCOeval(truth, truth.load_res(rows), "bbox")
-        self._evaluation.evaluate()
-        self._evaluation.accumulate()
-        self._evaluation.summary_lines()  # fills `stats` without printing
+        evaluation = COCOeval(truth, truth.load_res(rows), "bbox")
+        evaluation.evaluate()
+        evaluation.accumulate()
+        evaluation.summary_lines()  # fills `stats` without printing
         # As in pycocotools, -1 stands for a size range without objects.
-        self.stats = dict(zip(STATS, map(float, self._evaluation.stats), strict=True))
+        self.stats = dict(zip(STATS, map(float, evaluation.stats), strict=True))
         self.ap, self.ap50 = max(self.stats["ap"], 0.0), max(self.stats["ap50"], 0.0)
-
-    @cached_property
-    def precision(self) -> np.ndarray:
-        """[IoU 0.5 to 0.95, recall 0 to 1, class]; -1 for a class without objects."""
-        return np.asarray((self._evaluation.eval or {})["precision"])[..., 0, -1]
+        # [IoU 0.5 to 0.95, recall 0 to 1, class]; -1 for a class without objects
+        self.precision = np.asarray((evaluation.eval or {})["precision"])[..., 0, -1]
 
     @cached_property
     def outcomes(self) -> tuple[np.ndarray, np.ndarray]:
         """At IoU 0.5, for each prediction and each scored truth: 1 matched, 0 not, -1 ignored."""
-        statuses = self._evaluation.image_diagnostics(iou_thr=0.5)
-
-        def column(status: dict[int, str], length: int) -> np.ndarray:
-            outcome = np.full(length, -1, np.int8)
-            rows = np.fromiter(status, np.int64, len(status)) - 1  # ids count from 1
-            outcome[rows] = [value in ("tp", "matched") for value in status.values()]
-            return outcome
-
-        return (
-            column(statuses["dt_status"], len(self.predictions.scores)),
-            column(statuses["gt_status"], len(self.dataset.scored.classes)),
+        truth, found = self.dataset.scored, self.predictions
+        ignored = truth.crowd | (_areas(truth) < 0)
+        rows, objects, overlaps = _overlapping(found, truth, len(self.dataset.labels))
+        # COCO's greedy rule: the surest first, each taking the closest free object, ignored last.
+        order = np.lexsort((-objects, -overlaps, ignored[objects], rows, -found.scores[rows]))
+        chosen, taken, crowds = (
+            dict[int, int](),
+            set[int](),
+            set(np.flatnonzero(truth.crowd).tolist()),
         )
+        for row, target in zip(rows[order].tolist(), objects[order].tolist(), strict=True):
+            if row not in chosen and (target not in taken or target in crowds):
+                chosen[row] = target
+                taken.add(target)
+        hits, matched = np.zeros(len(found.scores), np.int8), np.zeros(len(ignored), np.int8)
+        hits[list(chosen)] = np.where(ignored[list(chosen.values())], -1, 1)
+        matched[list(taken)] = 1
+        matched[ignored] = -1
+        return hits, matched
 
     @cached_property
     def classes(self) -> list[ClassMetrics]:
@@ -125,19 +129,46 @@ def _sized(corners: np.ndarray) -> np.ndarray:
     return np.c_[corners[:, :2], corners[:, 2:] - corners[:, :2]]
 
 
-def _ground_truth(dataset: Dataset) -> COCO:
-    truth, boxes = dataset.scored, _sized(dataset.scored.corners)
-    areas = np.where(np.isnan(truth.areas), boxes[:, 2] * boxes[:, 3], truth.areas)
+def _areas(truth: Boxes) -> np.ndarray:
+    areas = np.where(np.isnan(truth.areas), _sized(truth.corners)[:, 2:].prod(1), truth.areas)
     # An area outside every size range makes COCO ignore a box as VOC does a difficult one. Marked
     # as a crowd, it would also excuse any small detection inside it.
-    areas[truth.difficult] = -1
+    return np.where(truth.difficult, -1, areas)
+
+
+def _overlapping(found: Predictions, truth: Boxes, classes: int) -> tuple[np.ndarray, ...]:
+    """Each prediction and object of one image and class with an IoU of at least 0.5, and that IoU.
+
+    hotcoco can report its matches too, but as Python objects that triple the time and memory.
+    """
+    keys = truth.images * classes + truth.classes
+    by_key, wanted = np.argsort(keys), found.images * classes + found.classes
+    first, end = (keys[by_key].searchsorted(wanted, side) for side in ("left", "right"))
+    pairs = [(np.empty(0, int), np.empty(0, int), np.empty(0))]
+    rows = np.flatnonzero(first < end)
+    while len(rows):  # every prediction against its first candidate, then its second...
+        objects = by_key[first[rows]]
+        ours, theirs = found.boxes[rows], truth.corners[objects]
+        shared = np.minimum(ours[:, 2:], theirs[:, 2:]) - np.maximum(ours[:, :2], theirs[:, :2])
+        shared = shared.clip(0).prod(1)
+        own, other = (_sized(corners)[:, 2:].prod(1) for corners in (ours, theirs))
+        union = np.where(truth.crowd[objects], own, own + other - shared)
+        close = (shared > 0) & (2 * shared >= union)
+        pairs.append((rows[close], objects[close], shared[close] / union[close]))
+        first[rows] += 1
+        rows = rows[first[rows] < end[rows]]
+    return tuple(map(np.concatenate, zip(*pairs, strict=True)))
+
+
+def _ground_truth(dataset: Dataset) -> COCO:
+    truth = dataset.scored
     return COCO.from_arrays(
         [{"id": i, "width": w, "height": h} for i, (w, h) in enumerate(dataset.sizes.tolist())],
         [{"id": i, "name": name} for i, name in enumerate(dataset.labels, 1)],
         truth.images,
         truth.classes,
-        boxes,
-        area=areas,
+        _sized(truth.corners),
+        area=_areas(truth),
         iscrowd=truth.crowd,
     )
 

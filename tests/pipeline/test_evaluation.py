@@ -35,6 +35,24 @@ def assert_equals_pycocotools(folder, labels_file, images, seed=0):
     np.testing.assert_allclose(list(ours.stats.values()), theirs.stats, rtol=0, atol=1e-12)
     per_class = theirs.eval["precision"][..., 0, -1].mean((0, 1))
     assert [c.ap for c in ours.classes] == pytest.approx(per_class[per_class >= 0], abs=1e-12)
+    for ours_class, id in zip(
+        ours.classes, np.array(theirs.params.catIds)[per_class >= 0], strict=True
+    ):
+        assert ours_class.f1 == pytest.approx(best_f1(theirs, id))
+
+
+def best_f1(evaluation, category):
+    """By trying every threshold on pycocotools' own matches at IoU 0.5."""
+    images = [e for e in evaluation.evalImgs if e and e["category_id"] == category]
+    images = [e for e in images if e["aRng"] == evaluation.params.areaRng[0]]
+    objects = sum(not ignored for e in images for ignored in e["gtIgnore"])
+    rows = [
+        r
+        for e in images
+        for r in zip(e["dtScores"], e["dtMatches"][0], e["dtIgnore"][0], strict=True)
+    ]
+    cuts = [[m > 0 for s, m, ignored in rows if s >= least and not ignored] for least, _, _ in rows]
+    return max((2 * sum(kept) / (len(kept) + objects) for kept in cuts), default=0)
 
 
 @pytest.mark.parametrize("seed", range(5))
