@@ -10,11 +10,9 @@ import pyarrow.compute as pc
 
 from pipeline.datasets import files
 from pipeline.evaluation import Pairing
-from pipeline.exporting.writing import lines, run_together, scoring, whole_file
+from pipeline.exporting.writing import as_text, lines, run_together, scoring, whole_file
 from pipeline.metrics import match_names
 from pipeline.tables import Output
-
-_BATCH = 1 << 16
 
 
 def write(output: Output, address: str, min_score: float) -> tuple[int, list[str]]:
@@ -73,19 +71,18 @@ def _write_results(parts: Iterable[pa.Table], address: str, min_score: float) ->
     count = 0
     with whole_file(address) as file:
         file.write(b"[")
-        for part in parts:
-            for rows in filter(len, scoring(part, min_score).to_batches(_BATCH)):
-                x, y = rows["x1"], rows["y1"]
-                width, height = pc.subtract(rows["x2"], x), pc.subtract(rows["y2"], y)
-                text = lines(
-                    *(',\n{"image_id":', rows["image_id"], ',"category_id":', rows["label_id"]),
-                    *(',"bbox":[', x, ",", y, ",", width, ",", height),
-                    *('],"score":', rows["score"], "}"),
-                )
-                file.write(run_together(text)[0 if count else 1 :])  # no comma before the first
-                count += len(rows)
+        for rows, text in as_text((scoring(part, min_score) for part in parts), _as_json):
+            file.write(text if count else text[1:])  # no comma before the first
+            count += rows
         file.write(b"\n]\n")
     return count
+
+
+def _as_json(rows: pa.RecordBatch) -> pa.Buffer:
+    x, y = rows["x1"], rows["y1"]
+    ids = ',\n{"image_id":', rows["image_id"], ',"category_id":', rows["label_id"]
+    box = x, ",", y, ",", pc.subtract(rows["x2"], x), ",", pc.subtract(rows["y2"], y)
+    return run_together(lines(*ids, ',"bbox":[', *box, '],"score":', rows["score"], "}"))
 
 
 def _processed(output: Output, part: str, columns: list[str]) -> pa.Table:

@@ -2,7 +2,8 @@
 
 import os
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -63,6 +64,16 @@ def scoring(detections: pa.Table, min_score: float) -> pa.Table:
     """The rows that score at least `min_score`, as the table's own float32 has it."""
     enough = pc.field("score") >= pa.scalar(min_score, pa.float32())
     return detections.filter(enough) if min_score else detections
+
+
+def as_text(
+    tables: Iterable[pa.Table], encode: Callable[[pa.RecordBatch], pa.Buffer]
+) -> Iterator[tuple[int, pa.Buffer]]:
+    """Each batch's number of rows and its text, in order. Printing numbers takes every core."""
+    with ThreadPoolExecutor(pa.cpu_count()) as pool:
+        for table in tables:
+            batches = list(filter(len, table.to_batches(1 << 15)))
+            yield from zip(map(len, batches), pool.map(encode, batches), strict=True)
 
 
 def lines(*pieces: str | pa.Array | pa.ChunkedArray | np.ndarray) -> pa.Array:
