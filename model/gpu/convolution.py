@@ -28,9 +28,10 @@ class OverflowWatch:
 
 
 class CudnnConv(nn.Module):
-    """Its first call, which waits for the GPU, tries cuDNN against the plain layer that it wraps.
+    """What cuDNN fuses, and how, depends on its version, the card and the shape, so it is tried.
 
-    Which shapes and types cuDNN fuses depends on its version and on the card.
+    The first call compares it with the plain layer, and in fp16 the first of each shape finds out
+    whether NaN gets through. Only those calls wait for the GPU.
     """
 
     def __init__(self, plain: FusedConv, watch: OverflowWatch) -> None:
@@ -38,6 +39,7 @@ class CudnnConv(nn.Module):
         self.plain = plain
         self.watch = watch
         self.works: bool | None = None
+        self._swallows_nan: dict[torch.Size, bool] = {}
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         if self.works is None:
@@ -45,7 +47,11 @@ class CudnnConv(nn.Module):
         if not self.works:
             return self.plain(x, residual)
         if x.dtype == torch.float16:
-            self.watch.see(x)
+            if x.shape not in self._swallows_nan:
+                poisoned = self._fused(torch.full_like(x, torch.nan), residual)
+                self._swallows_nan[x.shape] = not poisoned.isnan().all()
+            if self._swallows_nan[x.shape]:
+                self.watch.see(x)
         return self._fused(x, residual)
 
     def _fused(self, x: Tensor, residual: Tensor | None) -> Tensor:

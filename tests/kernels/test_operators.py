@@ -6,11 +6,10 @@ import torch
 
 import kernels
 from tests.kernels.samples import nms_inputs, pyramid
+from tests.support.gpu import CUDA, needs_gpu
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-
-@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("where", ["cpu", CUDA])
 def test_opcheck(where):
     operators = torch.ops.rayrcnn
     candidates = [each.to(where) for each in nms_inputs(0, 2, 40, 3)]

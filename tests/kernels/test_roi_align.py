@@ -5,6 +5,7 @@ import torchvision
 import kernels
 from tests.kernels.samples import expected_roi_align, pyramid, random_boxes
 from tests.kernels.shim import emulated_cuda
+from tests.support.gpu import needs_gpu
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -118,7 +119,7 @@ def test_output_past_two_billion_elements_emulated():
         pool_past_two_billion_elements("cpu", torch.zeros(171_200, dtype=torch.int64))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@needs_gpu
 def test_output_past_two_billion_elements_on_a_gpu():
     pool_past_two_billion_elements("cuda", torch.zeros(171_200, dtype=torch.int64, device="cuda"))
 

@@ -71,9 +71,9 @@ class Card:
         return graph
 
 
-def cudnn_add_relu(x, weight, residual, alpha, bias, *layout):
+def cudnn_add_relu(x, weight, residual, alpha, bias, *layout, relu=lambda y: y.where(y > 0, 0)):
     y = F.conv2d(x.float(), weight.float(), bias.float(), *layout) + alpha * residual
-    return y.where(y > 0, 0).to(x.dtype)
+    return relu(y).to(x.dtype)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,9 @@ import contextlib
 import copy
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -14,6 +16,7 @@ from model.gpu.convolution import CudnnConv, OverflowWatch, apply_cudnn_fusion
 from model.gpu.self_check import check_kernels
 from tests.kernels.shim import emulated_cuda
 from tests.model.gpu.simulation import GIB, Recorder, cudnn_add_relu, simulated_card, stand_in_cudnn
+from tests.support.gpu import CUDA
 from tests.support.oracle import (
     as_arrays,
     assert_same_detections,
@@ -35,10 +38,8 @@ def checkpoint(tiny_twins):
     return tiny_twins[1]
 
 
-@pytest.fixture(params=["simulated", "cuda"])
+@pytest.fixture(params=["simulated", CUDA])
 def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     with simulated_card() if request.param == "simulated" else contextlib.nullcontext():
         yield "cpu" if request.param == "simulated" else "cuda"
 
@@ -91,7 +92,7 @@ def test_half_precision_is_fused_and_replays_as_it_ran(device, tiny_twins, preci
     assert_same_detections(replayed, torchvision_detections(theirs, image), **near)
 
 
-def test_an_overflow_that_relu_would_swallow_is_redone_wider(device, checkpoint):
+def overflow_and_redo(checkpoint, device):
     """One layer's output is scaled up and the next undoes it, so only fp16 can tell."""
     weights = copy.deepcopy(checkpoint.weights)
     for name, factor in (("bn1.weight", 2e3), ("bn1.bias", 2e3), ("conv2.weight", 1 / 2e3)):
@@ -104,6 +105,16 @@ def test_an_overflow_that_relu_would_swallow_is_redone_wider(device, checkpoint)
         assert found.finite.tolist() == [True, False]
     expected = Detector(checkpoint, device=device, precision="fp32").run(batch)
     assert_same_detections(row(detector.run(batch), 1), row(expected, 1))
+    return detector._engine
+
+
+def test_an_overflow_that_relu_would_swallow_is_redone_wider(device, checkpoint):
+    overflow_and_redo(checkpoint, device)
+
+
+def test_where_relu_passes_nan_on_nothing_is_read_twice(checkpoint):
+    with simulated_card(add_relu=partial(cudnn_add_relu, relu=torch.relu)):
+        assert not overflow_and_redo(checkpoint, "cpu")._watch._sums
 
 
 def refusing(*_):
@@ -196,7 +207,7 @@ def test_the_whole_forward_pass_needs_no_data(name):
     apply_cudnn_fusion(model, watch)
     for layer in model.modules():
         if isinstance(layer, CudnnConv):
-            layer.works = True
+            layer.works, layer._swallows_nan = True, MagicMock(__contains__=lambda *_: True)
 
     with torch.no_grad(), stand_in_cudnn("Meta"), Recorder() as recorder:
         found = model.detect(batch)
