@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline import storage
 from pipeline.datasets import files
-from pipeline.datasets.labels import WHOLE, Boxes, Labels, Problem, Splits
+from pipeline.datasets.labels import WHOLE, Boxes, Labels, Problem, Splits, tidy
 from pipeline.errors import UsageError
 
 _OTHER_TASKS = ("captions_", "person_keypoints_", "panoptic_", "stuff_", "image_info_")
@@ -32,7 +32,7 @@ class _Annotation(msgspec.Struct, gc=False):
     category_id: int
     bbox: tuple[float | None, ...] | None = None
     area: float | None = None
-    iscrowd: bool | None = False
+    iscrowd: bool | int | None = False
 
 
 class _Category(msgspec.Struct):
@@ -120,7 +120,7 @@ def _classes(address: str, file: _File) -> tuple[dict[str, int], dict[int, int]]
     """Each name's id, in id order, and each id's 1-based position in that order."""
     names: dict[int, str] = {}
     for category in sorted(file.categories, key=lambda category: category.id):
-        if names.setdefault(category.id, name := str(category.name).strip()) != name:
+        if names.setdefault(category.id, name := tidy(category.name)) != name:
             raise UsageError(f"{address} gives the id {category.id} to more than one category")
     # Roboflow repeats a class as an unused parent category. A name keeps its last id.
     ids = dict(sorted({name: id for id, name in names.items()}.items(), key=lambda item: item[1]))

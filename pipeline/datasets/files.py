@@ -90,14 +90,14 @@ def locate(
     def place(path: str, folder: str, drop: int) -> str:
         if not drop and (path.startswith("/") or "://" in path):
             return path
-        if not drop and "./" not in path:
+        if not drop and "/." not in f"/{path}":
             return f"{folder}/{path}"
         parts = [part for part in path.split("/") if part not in ("", ".")]
         for part in parts[max(0, min(drop, len(parts) - keep)) :]:
             folder = parent(folder) if part == ".." else storage.join(folder, part)
         return folder
 
-    paths = [path.replace("\\", "/") for path in paths]
+    paths = [path.replace("\\", "/").rstrip("/") for path in paths]
     sample = paths[:: len(paths) // 6 + 1]
     depth = max((path.count("/") for path in sample), default=0)
     for drop in range(depth + 1):

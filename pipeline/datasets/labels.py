@@ -68,4 +68,9 @@ class Labels:
     problems: list[Problem] = field(default_factory=list)
 
 
+def tidy(name: object) -> str:
+    """A class name without the odd spaces that editors leave."""
+    return " ".join(str(name).split())
+
+
 Splits = dict[str, Callable[[], Labels]]  # reading waits until a split is chosen

@@ -10,7 +10,7 @@ import numpy as np
 
 from pipeline import storage
 from pipeline.datasets import files
-from pipeline.datasets.labels import WHOLE, Boxes, Labels, Problem, Splits
+from pipeline.datasets.labels import WHOLE, Boxes, Labels, Problem, Splits, tidy
 from pipeline.errors import UsageError
 
 _LISTS = "/ImageSets/Main/"
@@ -40,7 +40,19 @@ def find_splits(root: str, addresses: list[str]) -> Splits:
         return {s: partial(_read_listed, root, groups[s], addresses) for s in splits}
     for address in xmls:
         groups[files.split_folder(root, address) or WHOLE].append(address)
-    return {split: partial(_read, root, group, addresses, []) for split, group in groups.items()}
+    return {
+        split: partial(_read_unlisted, root, group, addresses) for split, group in groups.items()
+    }
+
+
+def _read_unlisted(root: str, xmls: list[str], addresses: list[str]) -> Labels:
+    """Here an image without a file may be empty or just not labelled yet, so it is only named."""
+    labels = _read(root, xmls, addresses, [])
+    folders, used = set(map(files.parent, labels.images)), set(labels.images)
+    for image in filter(files.is_image, addresses):
+        if image not in used and files.parent(image) in folders:
+            labels.problems.append(Problem(image, "images not used", "no label file"))
+    return labels
 
 
 def _read_listed(root: str, lists: list[str], addresses: list[str]) -> Labels:
@@ -107,7 +119,7 @@ def _parse(address: str) -> _Annotation:
             raise ValueError(f"it starts with <{root.tag}>, not <annotation>")
         objects = [
             _Object(
-                item.findtext("name", "").strip(),
+                tidy(item.findtext("name", "")),
                 _numbers(item.find("bndbox"), ("xmin", "ymin", "xmax", "ymax"), np.nan),
                 item.findtext("difficult", "").strip().lower() in ("1", "1.0", "true", "yes"),
             )

@@ -10,7 +10,7 @@ import yaml
 
 from pipeline import storage
 from pipeline.datasets import files
-from pipeline.datasets.labels import SPLIT_NAMES, WHOLE, Boxes, Labels, Splits
+from pipeline.datasets.labels import SPLIT_NAMES, WHOLE, Boxes, Labels, Splits, tidy
 from pipeline.errors import UsageError
 from pipeline.retries import Missing
 
@@ -40,7 +40,8 @@ def find_splits(root: str, addresses: list[str]) -> Splits:
     groups = defaultdict(list)
     for image in filter(files.is_image, addresses):
         groups[files.split_folder(root, image) or WHOLE].append(image)
-    names = dict(enumerate(files.read_lines(min(lists, key=len))))
+    if not (names := dict(enumerate(files.read_lines(address := min(lists, key=len))))):
+        raise UsageError(f"{address} names no class")
     return {split: partial(_read, names, images) for split, images in groups.items()}
 
 
@@ -74,10 +75,8 @@ def _names(address: str, config: dict[str, Any]) -> Names:
 
 
 def _read(names: Names, images: list[str], keypoints: bool = False) -> Labels:
-    texts = [_label_file(image) for image in images]
-    rows = files.for_each(partial(_parse, keypoints=keypoints), texts)
-    if images and all(found is None for found in rows):
-        raise UsageError(f"no image has a label file; the first would be {texts[0]}")
+    names = {id: tidy(name) for id, name in names.items()}
+    texts, rows = _label_files(images, keypoints)
     orphans = _orphans(texts)  # kept, so that the check reports their images as missing
     rows += files.for_each(partial(_parse, keypoints=keypoints), orphans)
     lost = [_swap_folder(text, "labels", "images").removesuffix("txt") + "jpg" for text in orphans]
@@ -101,8 +100,15 @@ def _read(names: Names, images: list[str], keypoints: bool = False) -> Labels:
     )
 
 
-def _label_file(image: str) -> str:
-    return posixpath.splitext(_swap_folder(image, "images", "labels"))[0] + ".txt"
+def _label_files(images: list[str], keypoints: bool) -> tuple[list[str], list[list[Row] | None]]:
+    """Each image's label file and its rows: under `labels` in place of `images`, or beside it."""
+    beside = [posixpath.splitext(image)[0] + ".txt" for image in images]
+    apart = [_swap_folder(text, "images", "labels") for text in beside]
+    for texts in apart, beside:
+        rows = files.for_each(partial(_parse, keypoints=keypoints), texts)
+        if not images or any(found is not None for found in rows):
+            return texts, rows
+    raise UsageError(f"no image has a label file; the first would be {apart[0]}")
 
 
 def _swap_folder(address: str, old: str, new: str) -> str:

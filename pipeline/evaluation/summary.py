@@ -30,12 +30,18 @@ class Evaluation:
     classes_not_in_dataset: list[str]  # their detections are not scored
     notes: list[str]  # all of the above that needs saying, in words
 
+    @property
+    def coverage(self) -> str:
+        labelled = self.images + len(self.unmatched_images)
+        share = f"only {self.images:,} of the" if self.unmatched_images else "the"
+        return f"{share} {labelled:,} images of split {self.split}"
+
     def __str__(self) -> str:
         cells = [f"{name:<9} {_number(value):>5}" for name, value in self.stats.items()]
         width = max((len(c.label) for c in self.classes), default=0) + 5
         columns = ("objects", "AP", "AP50", "threshold", "F1", "precision", "recall")
         lines = [
-            f"AP {self.ap:.3f}, AP50 {self.ap50:.3f} on {self.images:,} images of {self.split}\n",
+            f"AP {self.ap:.3f}, AP50 {self.ap50:.3f} on {self.coverage}\n",
             *("    ".join(cells[row::3]) for row in range(3)),
             "\n" + "class".ljust(width) + "".join(f"{name:>10}" for name in columns),
         ]
@@ -65,13 +71,14 @@ def summarize(pairing: Pairing, metrics: Metrics) -> Evaluation:
     not_in_dataset = [name for name, p in zip(model["labels"], positions, strict=True) if not p]
     failed = rows.filter(pc.field("status") != "ok")["image"].to_pylist()
 
+    repaired = dataset.scored is dataset.boxes
     unmatched, troubles = {}, defaultdict(list)
     for problem in dataset.check.problems:
         if problem.kind == "images left out":
             unmatched[problem.file] = problem.cause
             cause = "another shape" if problem.cause.startswith("labelled at") else problem.cause
             troubles[f"Labelled images not scored ({cause})"].append(problem.file)
-        elif dataset.scored is dataset.boxes or problem.kind == "images rescaled":
+        elif problem.kind == "images rescaled" or (repaired and problem.kind.startswith("boxes")):
             troubles[f"Label files with {problem.kind}"].append(problem.file)
     troubles["Images that failed in the run, whose objects count as missed"] = failed
     troubles["Classes that the model lacks, which score 0"] = not_in_model

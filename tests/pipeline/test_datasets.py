@@ -41,12 +41,15 @@ LAYOUTS = {
     "coco cvat": {"annotations/instances_default.json": coco(), "images/default/a.jpg": JPEG},
     "coco fiftyone": {"val/labels.json": coco(), "val/data/a.jpg": JPEG, "info.json": {}},
     "coco stale paths": {"result.json": coco("C:\\old\\images\\a.jpg"), "images/a.jpg": JPEG},
-    "coco loose types": {"val.json": coco(image_id="101", category_id=7.0), "a.jpg": JPEG},
+    "coco loose types": {
+        "val.json": coco(image_id="101", category_id=7.0, iscrowd=0.0),
+        "a.jpg": JPEG,
+    },
     "coco with NaN": {"val.json": coco(area=float("nan"), iscrowd=None), "a.jpg": JPEG},
     "voc": VOC_TREE | {"ImageSets/Main/dog_val.txt": "a 1\n"},
     "voc devkit": {f"VOCdevkit/VOC2007/{name}": data for name, data in VOC_TREE.items()},
     "voc listing files": VOC_TREE | {"ImageSets/Main/val.txt": "a.jpg\na\n"},
-    "voc labelimg": {"a.xml": voc("old.jpg", size=(0, 0)), "a.JPG": JPEG, "old.jpg": b""},
+    "voc labelimg": {"a.xml": voc("old.jpg", size=(0, 0)), "a.JPG": JPEG, "x/old.jpg": b""},
     "voc other name": {"1.xml": voc("D:\\a.png", extra=PART), "a.png": picture(kind="PNG")},
     "voc in folders": {"valid/a.xml": voc(), "valid/a.jpg": JPEG, "train/a.jpg": b""},
     "yolo": yolo() | {"labels/val/._a.txt": b"\0\5", "images/val/._a.jpg": b"\0\5"},
@@ -57,8 +60,9 @@ LAYOUTS = {
     },
     "yolo stale root": yolo(config="path: /gone/set\nval: [images/val]\nnames: {1: dog, 0: no}"),
     "yolo stale paths": yolo(config=NAMES + "val: D:\\sets\\images\\val"),
+    "yolo dots": yolo(config=NAMES + "path: .\nval: ./labels/../images/val/"),
     "yolo list": yolo(config=NAMES + "val: val.txt") | {"val.txt": "./images/val/a.jpg\n"},
-    "yolo labelimg": {"classes.txt": "cat\ndog\n", "a.jpg": JPEG, "a.txt": YOLO},
+    "yolo labelimg": {"classes.txt": "cat\ndog\n", "images/a.jpg": JPEG, "images/a.txt": YOLO},
     "yolo darknet": {"obj.names": "cat\ndog", "data/a.jpg": JPEG, "data/a.txt": YOLO},
     "yolo with scores": yolo("1 0.2 0.3 0.2 0.4 0.93"),
     "yolo polygon": yolo("1 0.1 0.1 0.3 0.2 0.2 0.5"),
@@ -75,7 +79,7 @@ def assert_one_dog(address):
     assert (sample.width, sample.height) == (200, 100)
     assert [dataset.labels[c - 1] for c in sample.classes] == ["dog"]
     np.testing.assert_allclose(sample.boxes, [BOX], atol=1e-4)
-    assert not dataset.check.problems
+    assert not dataset.check.problems and "/." not in sample.image
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -137,6 +141,7 @@ def test_splits_answer_to_their_usual_names(tmp_path):
         (yolo(config=NAMES + "val: images/gone"), "images/gone, which does not exist"),
         (yolo(config="names: [é]\nval: images/val".encode("cp1252")), "save it as UTF-8"),
         (yolo() | {"other.yaml": NAMES + "val: x"}, "several datasets"),
+        ({"classes.txt": "", "a.jpg": JPEG}, "classes.txt names no class"),
         ({"classes.txt": "dog", "a.jpg": JPEG}, "no image has a label file"),
     ],
 )

@@ -94,6 +94,7 @@ def test_a_failed_image_is_missed_and_an_absent_one_is_named(tmp_path):
     partial = score(tmp_path / "2", {"a.jpg": [DOG], "c.jpg": [DOG]}, score_threshold=0.5)
     assert (partial.images, partial.unlabelled_images, partial.ap) == (1, 1, pytest.approx(1))
     assert partial.unmatched_images == {f"{tmp_path}/2/set/val/b.jpg": ABSENT}
+    assert "only 1 of the 2 images" in str(partial)
     assert "b.jpg" in str(partial) and "scores over 0.5" in str(partial)
 
 

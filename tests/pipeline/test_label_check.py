@@ -84,6 +84,9 @@ def test_missing_files_are_named(tmp_path):
     dataset = read(tmp_path / "voc", VOC_TREE | {"ImageSets/Main/val.txt": "a\nb"})
     assert "Annotations/b.xml: images left out" in str(dataset.check)
 
+    dataset = read(tmp_path / "flat", {"a.xml": voc(), "a.jpg": JPEG, "b.jpg": JPEG})
+    assert "b.jpg: images not used: 1 (no label file)" in str(dataset.check)
+
 
 def test_boxes_follow_a_resized_image(tmp_path):
     dataset = read_coco(tmp_path, [(7, [20, 10, 40, 40])], picture((100, 50)))
