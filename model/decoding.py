@@ -117,8 +117,10 @@ def _decode_plain_jpeg(image: Image.Image, data: bytes) -> np.ndarray | None:
     except ImportError:
         return None
     try:
-        # A file that lacks only its end marker is whole; one that lacks pixels still fails.
-        ended = data if data[-2:] == _END_OF_JPEG else bytes(data) + _END_OF_JPEG
+        # A file that lacks only its end marker is whole, and one that lacks pixels still fails.
+        # A progressive one could have lost whole scans unnoticed, so it gets no such help.
+        as_is = data[-2:] == _END_OF_JPEG or "progressive" in image.info
+        ended = data if as_is else bytes(data) + _END_OF_JPEG
         return simplejpeg.decode_jpeg(ended, fastdct=False, fastupsample=False, strict=True)
     except ValueError as error:
         if "premature end" in str(error).lower():

@@ -150,6 +150,7 @@ def test_extreme_shapes(kind, size):
         (encode(NOISE, "JPEG")[:2000], "truncated"),
         (encode(NOISE, "JPEG")[:2000] + b"\xff\xd9", "truncated"),  # Pillow fills this with grey
         (encode(NOISE, "JPEG", progressive=True)[:2000], "truncated"),
+        (encode(NOISE, "JPEG", progressive=True).rpartition(b"\xff\xc4")[0], "truncated"),
         (encode(NOISE, "PNG")[:2000], "truncated"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
