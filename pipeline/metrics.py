@@ -45,17 +45,16 @@ class Metrics:
         self.dataset = dataset
         positions = np.array([0, *match_names(predictions.labels, dataset.labels)])
         classes = positions[np.asarray(predictions.classes, np.int64)]
-        known = classes > 0
+        known = slice(None) if classes.all() else classes > 0  # a slice copies nothing
         self.predictions = found = Predictions(  # in the dataset's classes
             np.asarray(predictions.images, np.int64)[known],
-            np.asarray(predictions.boxes, np.float64).reshape(-1, 4)[known],
+            np.asarray(predictions.boxes).reshape(-1, 4)[known],
             np.asarray(predictions.scores, np.float64)[known],
             classes[known],
             dataset.labels,
         )
         truth = _ground_truth(dataset)
-        rows = np.c_[found.images, _sized(found.boxes), found.scores, found.classes]
-        evaluation = COCOeval(truth, truth.load_res(rows), "bbox")
+        evaluation = COCOeval(truth, truth.load_res(_result_rows(found)), "bbox")
         evaluation.evaluate()
         evaluation.accumulate()
         evaluation.summary_lines()  # fills `stats` without printing
@@ -93,7 +92,7 @@ class Metrics:
         """One entry for each class that has objects."""
         (hits, truths), found = self.outcomes, self.predictions
         objects = np.bincount(self.dataset.scored.classes[truths >= 0])
-        order = np.lexsort((-found.scores, found.classes))
+        order = np.argsort(2 * found.classes - found.scores)  # by class, the surest first
         order = order[hits[order] >= 0]
         starts = found.classes[order].searchsorted(range(len(objects) + 1))
         return [
@@ -129,6 +128,13 @@ def _sized(corners: np.ndarray) -> np.ndarray:
     return np.c_[corners[:, :2], corners[:, 2:] - corners[:, :2]]
 
 
+def _result_rows(found: Predictions) -> np.ndarray:
+    """[N, 7] image, x, y, width, height, score, class."""
+    rows = np.column_stack([found.images, found.boxes, found.scores, found.classes])
+    rows[:, 3:5] -= rows[:, 1:3]
+    return rows
+
+
 def _areas(truth: Boxes) -> np.ndarray:
     areas = np.where(np.isnan(truth.areas), _sized(truth.corners)[:, 2:].prod(1), truth.areas)
     # An area outside every size range makes COCO ignore a box as VOC does a difficult one. Marked
@@ -148,7 +154,7 @@ def _overlapping(found: Predictions, truth: Boxes, classes: int) -> tuple[np.nda
     rows = np.flatnonzero(first < end)
     while len(rows):  # every prediction against its first candidate, then its second...
         objects = by_key[first[rows]]
-        ours, theirs = found.boxes[rows], truth.corners[objects]
+        ours, theirs = found.boxes[rows].astype(float), truth.corners[objects]
         shared = np.minimum(ours[:, 2:], theirs[:, 2:]) - np.maximum(ours[:, :2], theirs[:, :2])
         shared = shared.clip(0).prod(1)
         own, other = (_sized(corners)[:, 2:].prod(1) for corners in (ours, theirs))

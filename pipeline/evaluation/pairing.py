@@ -13,7 +13,7 @@ from pipeline.datasets import Dataset, Labels, check_labels, open_dataset
 from pipeline.errors import UsageError
 from pipeline.evaluation.paths import ABSENT, file_name, match_paths
 from pipeline.metrics import Predictions
-from pipeline.tables import DETECTIONS, Output
+from pipeline.tables import Output
 
 _CORNERS = ("x1", "y1", "x2", "y2")
 
@@ -36,19 +36,17 @@ class Pairing:
             own = np.flatnonzero(parts == part)
             table = self.output.read("detections", self.output.parts[part])
             found = pc.index_in(table["image"], self.rows["image"].take(own))
-            yield own[found.drop_null().to_numpy()], table.filter(found.is_valid())
+            paired = table.filter(found.is_valid()) if found.null_count else table
+            yield own[found.drop_null().to_numpy()], paired
 
     def predictions(self) -> Predictions:
-        names, images, tables = self.output.model["labels"], [], []
+        names, parts = self.output.model["labels"], []
         for positions, table in self.detections():
-            images.append(positions)
-            tables.append(table.select([*_CORNERS, "score"]))
-            classes = pc.index_in(table["label"], pa.array(names, DETECTIONS.field("label").type))
-            tables[-1] = tables[-1].append_column("class", classes)
-        table = pa.concat_tables(tables)
-        boxes = np.stack([table[corner].to_numpy() for corner in _CORNERS], 1)
-        scores, classes = table["score"].to_numpy(), table["class"].to_numpy() + 1
-        return Predictions(np.concatenate(images), boxes, scores, classes, names)
+            boxes = np.stack([table[corner].to_numpy() for corner in _CORNERS], 1)
+            classes = pc.index_in(table["label"], pa.array(names)).to_numpy() + 1
+            parts.append((positions, boxes, table["score"].to_numpy(), classes))
+        images, boxes, scores, classes = map(np.concatenate, zip(*parts, strict=True))
+        return Predictions(images, boxes, scores, classes, names)
 
 
 def pair_run(output: Output, dataset: str | os.PathLike[str], split: str | None) -> Pairing:
@@ -59,14 +57,18 @@ def pair_run(output: Output, dataset: str | os.PathLike[str], split: str | None)
     labels = source.labels(split)
     split = source.find_split(split) or split
 
-    names, candidates, total = pa.array(map(file_name, labels.images), pa.string()), [], 0
+    # Spelled as the tables spell a file name that is not UTF-8.
+    wanted = [
+        a.encode(errors="surrogateescape").decode(errors="backslashreplace") for a in labels.images
+    ]
+    names, candidates, total = pa.array(map(file_name, wanted), pa.string()), [], 0
     for number, part in enumerate(parts):
         table = output.read("images", part, ["image", "status", "width", "height", "shard"])
         total += len(table)
         own = table.filter(pc.is_in(_file_names(table["image"]), names))
         candidates.append(own.append_column("part", [np.full(len(own), number)]))
     rows = pa.concat_tables(candidates)
-    matches = match_paths(labels.images, rows["image"].to_pylist(), cache(source.find_split))
+    matches = match_paths(wanted, rows["image"].to_pylist(), cache(source.find_split))
 
     rows = rows.take(pa.array(map(matches.found.get, range(len(labels.images))), pa.int64()))
     title = f"{labels.format} split {split}"

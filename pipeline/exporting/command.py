@@ -58,4 +58,7 @@ def export(
         raise UsageError(f"{address} holds the labels; write the results elsewhere")
     else:
         count, notes = coco.write_paired(pair_run(results, dataset, split), address, min_score)
+    for run in results.runs(last=1):
+        if run["status"] != "finished":
+            notes.append(f"The latest run is marked {run['status']!r}, so images may be missing.")
     return Export(address, format, count, notes)

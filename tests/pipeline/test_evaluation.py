@@ -121,6 +121,11 @@ def test_yolo_labels_take_their_size_from_a_run_over_shards(tmp_path):
     assert result.ap == pytest.approx(1) and "paths' ends" in str(result)
 
 
+def test_a_file_name_that_is_not_utf8_still_matches(tmp_path):
+    result = score(tmp_path, {"caf\\xe9.jpg": [DOG]}, {"caf\udce9.xml": voc()})
+    assert result.ap == pytest.approx(1)
+
+
 def test_a_run_over_other_images_is_refused(tmp_path):
     with pytest.raises(UsageError, match=r"no image .* matches.*a\.jpg: not in the run"):
         score(tmp_path, {"other.jpg": [DOG]})

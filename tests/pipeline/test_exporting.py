@@ -99,6 +99,12 @@ def test_a_run_without_detections_gives_empty_files(tmp_path):
     assert (tmp_path / "yolo/labels/train/a.txt").read_text() == ""
 
 
+def test_an_unfinished_run_is_pointed_out(tmp_path):
+    output = write_run(tmp_path / "out", {"/a.jpg": [DOG]}, NAMES)
+    write_files(output, {"_rayrcnn/runs/1.json": {"status": "stopped"}})
+    assert "'stopped', so images may be missing" in str(export(output, tmp_path / "a.csv"))
+
+
 def test_from_a_bucket_to_a_bucket(s3):
     image = write_files(s3.url, {"in/a.jpg": picture()}) + "/in/a.jpg"
     output = write_run(f"{s3.url}/out", {image: [DOG]}, NAMES)
