@@ -1,6 +1,6 @@
 """A detector that costs nothing, to test and time all that surrounds the model.
 
-python -m benchmarks.trivial INPUT OUTPUT [--min-size N --max-size N --delay SECONDS]
+python -m benchmarks.trivial INPUT OUTPUT [--help]
 """
 
 import os
@@ -14,7 +14,7 @@ from typing import Any
 
 import model
 from jobs import shell
-from pipeline.detection import job
+from pipeline.detection import collecting, job
 from pipeline.detection.recipe import Recipe
 
 LABELS = {"labels": ["red", "green", "blue"], "label_ids": [7, 8, 90]}
@@ -56,6 +56,7 @@ class TrivialRecipe(Recipe):
     min_size: int = 32
     max_size: int = 64
     precision: str = "fp32"
+    device: str = "cpu"
     delay: float = 0  # seconds an image
     fatal_width: int = 0  # an image this wide kills the detector
     first_task_images: int = 64
@@ -72,8 +73,14 @@ class TrivialRecipe(Recipe):
 
 
 def detect(
-    input: str, output: str, min_size: int = 32, max_size: int = 64, delay: float = 0
+    input: str,
+    output: str,
+    min_size: int = 32,
+    max_size: int = 64,
+    delay: float = 0,
+    commit_every: float = collecting.COMMIT_EVERY,
 ) -> None:
+    collecting.COMMIT_EVERY = commit_every
     first = max(1, min(64, int(0.5 / delay))) if delay else 64
     recipe = TrivialRecipe(
         min_size=min_size, max_size=max_size, delay=delay, first_task_images=first

@@ -52,6 +52,7 @@ def retried(
                         _answered.add(store)
                     patience = PATIENCE if store in _answered else FIRST_PATIENCE
                     if time.monotonic() - start > patience:
+                        _answered.discard(store)  # so that winding up does not wait as long again
                         raise RunError(f"{message} (tried for {patience:.0f} s)") from error
                     time.sleep(pause * random.uniform(0.5, 1.5))
                     pause = min(pause * 2, patience / 30)

@@ -107,9 +107,18 @@ def delete(address: str) -> None:
         fs.rm_file(path)
 
 
-@retried("read")
 def stat(address: str) -> Entry | None:
     """The file at `address`, or None for a folder or nothing."""
+    try:
+        return _stat(address)
+    except Refused:
+        if not is_local(address):
+            read(address, 0, 1)  # the answer to a HEAD cannot say that the credentials are bad
+        raise
+
+
+@retried("read")
+def _stat(address: str) -> Entry | None:
     with suppress(FileNotFoundError, NotADirectoryError):
         if is_local(address):
             status = Path(address).stat()

@@ -2,6 +2,7 @@
 
 import pickle
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -64,6 +65,7 @@ class RayFlow:
         self._error: Exception | None = None
 
     def __enter__(self) -> Self:
+        warnings.filterwarnings("ignore", "The minimum number of concurrent actors")  # a small run
         # On the driver's node, as the run cannot outlive that one anyway.
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
         self._desk = ray.remote(Desk).options(num_cpus=0, label_selector=here).remote()

@@ -5,7 +5,7 @@ import gzip
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import chain, islice
 from typing import Any
 from urllib.parse import unquote_plus
@@ -18,10 +18,16 @@ from pipeline.errors import UsageError
 from pipeline.sources.kinds import IMAGE, PARQUET, TAR, kind_of
 
 MAX_LINE = 1 << 16
+HEAD_LINES = 10
+_WHICH_COLUMN = "cannot tell which column has the addresses; name it `path`"
 # Headers are compared by their letters alone.
 _ADDRESS_COLUMNS = ("address", "uri", "url", "path", "imageuri", "imageurl", "imagepath", "s3uri")
 _ADDRESS_COLUMNS += ("filepath", "image", "file", "filename", "key")
 _OTHER_COLUMNS = ("bucket", "size", "etag", "islatest", "isdeletemarker")
+# A bucket, a key, and a size, time or ETag among the rest. Only its report says which is which.
+_INVENTORY_LINE = re.compile(
+    r'"[a-z0-9.-]{3,63}","[^" :]+",.*"(\d+|[\d-]+T[\d:.]+Z|[0-9a-f-]{32,})"'
+)
 
 Row = dict[str, Any]
 
@@ -84,34 +90,42 @@ def _lines(address: str) -> Iterator[str]:
 
 
 def _csv_rows(lines: Iterator[str]) -> Iterator[Row]:
-    if not (first := next(lines, "")):
+    head = list(islice(lines, HEAD_LINES))
+    if not head:
         return
-    if re.match(r'"[a-z0-9][a-z0-9.-]+","', first) and not _is_header(first.split(",")):
-        bucket, key = next(csv.reader([first]))[:2]
-        if not _is_address(bucket) and "://" not in key and not key.startswith("/"):
-            yield from _encoded_rows(chain([first], lines), ["bucket", "key"])
-            return
-    delimiter = max(",;\t", key=first.count)
-    rows = csv.reader(chain([first], lines), delimiter=delimiter, skipinitialspace=True)
-    head = list(islice(rows, 2))
-    if _is_header(head[0]):
-        header = [_letters(cell) for cell in head.pop(0)]
+    if _INVENTORY_LINE.match(head[0]):
+        raise ValueError("it looks like a part of an S3 Inventory; give the report's manifest.json")
+    delimiter = next((mark for mark in "\t;" if _divides(mark, head)), ",")
+    reader = csv.reader(chain(head, lines), delimiter=delimiter, skipinitialspace=True)
+    rows = ([cell.strip() for cell in cells] for cells in reader)
+    for cells in islice(rows, HEAD_LINES):  # titles and unknown headers are passed over
+        if _is_header(cells):
+            header = list(map(_letters, cells))
+            break
+        header = ["address" if _is_address(cell) else "" for cell in cells]
+        if header.count("address") == 1:
+            rows = chain([cells], rows)  # type: ignore[assignment]
+            break
+        if "address" in header:
+            raise ValueError(_WHICH_COLUMN)
     else:
-        header = ["address" if _is_address(cell) else "" for cell in head[-1]]
-        if header.count("address") != 1:
-            raise ValueError("cannot tell which column has the addresses; name it `path`")
-        if not any(map(_is_address, head[0])):
-            del head[0]
-    for cells in chain(head, rows):
-        if any(cell.strip() for cell in cells[len(header) :]):
+        raise ValueError(_WHICH_COLUMN)
+    for cells in rows:
+        if any(cells[len(header) :]):
             raise ValueError(f"the row {delimiter.join(cells)!r} has more columns than the first")
         yield dict(zip(header, cells, strict=False))
 
 
-def _encoded_rows(lines: Iterable[str], header: list[str]) -> Iterator[Row]:
-    """An inventory's CSV has no header, and its keys are URL-encoded."""
-    for row in csv.DictReader(lines, header):
-        yield row | {"key": unquote_plus(row["key"] or "")}
+def _divides(mark: str, lines: list[str]) -> bool:
+    """Whether `mark` is on every line from the header on, outside quotes."""
+    bare = [re.sub(r'"[^"]*"', "", line) for line in lines]
+    start = next((i for i, line in enumerate(bare) if re.search(r"[,;\t]", line)), 0)
+    return all(mark in line for line in bare[start:])
+
+
+def _inventory_csv_rows(address: str, header: list[str]) -> Iterator[Row]:
+    for row in csv.DictReader(_lines(address), header):
+        yield row | {"key": unquote_plus(row["key"] or "")}  # only the CSV form encodes its keys
 
 
 def _parquet_rows(address: str) -> Iterator[Row]:
@@ -136,7 +150,7 @@ def _inventory_rows(address: str) -> Iterator[Row]:
     if form not in ("CSV", "Parquet"):
         raise ValueError(f"the inventory is in {form}; choose CSV or Parquet")
     for file in files:
-        yield from _encoded_rows(_lines(file), header) if form == "CSV" else _parquet_rows(file)
+        yield from _inventory_csv_rows(file, header) if form == "CSV" else _parquet_rows(file)
 
 
 def _letters(name: str) -> str:
