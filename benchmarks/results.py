@@ -2,7 +2,8 @@
 
     python -m benchmarks.results [--scale 0.1] [--only WORD] [--folder KEEP_DATA_HERE]
 
-Each contender is a new process, so imports count. Sizes in the titles are those at scale 1.
+Each contender is a new process, so imports count. Its best of `--repeats` runs is shown, so that
+none pays for a cold file cache. Sizes in the titles are those at scale 1.
 """
 
 import os
@@ -107,7 +108,7 @@ def measure(code: str, folder: Path) -> tuple[float, float]:
     return seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
-def main(scale: float = 1.0, only: str = "", folder: Path | None = None) -> None:
+def main(scale: float = 1.0, only: str = "", repeats: int = 2, folder: Path | None = None) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = (folder or Path(scratch)).resolve()
         if not (folder / "nightly").exists():
@@ -118,7 +119,7 @@ def main(scale: float = 1.0, only: str = "", folder: Path | None = None) -> None
         for title in (title for title in CASES if only in title):
             print(title)
             for name, code in CASES[title].items():
-                seconds, megabytes = measure(code, folder)
+                seconds, megabytes = min(measure(code, folder) for _ in range(repeats))
                 print(f"  {name:<50} {seconds:7.1f} s {megabytes:7,.0f} MB", flush=True)
 
 

@@ -1,9 +1,9 @@
 """Finding and reading the many small files of a dataset."""
 
 import json
-import posixpath
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
 from typing import TypeVar
 
 from model import IMAGE_SUFFIXES
@@ -24,11 +24,12 @@ def name(address: str) -> str:
 
 
 def stem(address: str) -> str:
-    return posixpath.splitext(name(address))[0]
+    return name(address).rpartition(".")[0] or name(address)
 
 
 def suffix(address: str) -> str:
-    return posixpath.splitext(address)[1].lower()
+    start, dot, end = name(address).rpartition(".")
+    return dot + end.lower() if start else ""
 
 
 def is_image(address: str) -> bool:
@@ -43,9 +44,13 @@ def files_under(folder: str) -> list[str]:
 
 def split_folder(root: str, address: str) -> str | None:
     """The first folder between `root` and `address` that is named like a split."""
+    return _first_split(address[len(root) :].rpartition("/")[0])
+
+
+@lru_cache(1024)
+def _first_split(folders: str) -> str | None:
     usual = [name for names in SPLIT_NAMES.values() for name in names]
-    folders = address[len(root) :].split("/")[:-1]
-    return next((f for f in folders if f.lower().rstrip("0123456789_-") in usual), None)
+    return next((f for f in folders.split("/") if f.lower().rstrip("0123456789_-") in usual), None)
 
 
 def for_each(read: Callable[[str], Result], addresses: Sequence[str]) -> list[Result]:

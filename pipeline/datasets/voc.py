@@ -2,7 +2,8 @@
 
 import posixpath
 from collections import defaultdict
-from functools import partial
+from functools import lru_cache, partial
+from itertools import chain
 from typing import NamedTuple
 from xml.etree import ElementTree
 
@@ -14,18 +15,15 @@ from pipeline.datasets.labels import WHOLE, Boxes, Labels, Problem, Splits, tidy
 from pipeline.errors import UsageError
 
 _LISTS = "/ImageSets/Main/"
-
-
-class _Object(NamedTuple):
-    name: str
-    corners: list[float]
-    difficult: bool
+_TRUE = ("1", "1.0", "true", "yes")
+_tidy = lru_cache(4096)(tidy)  # a million objects then share a few strings
 
 
 class _Annotation(NamedTuple):
     filename: str
     size: tuple[float, float]
-    objects: list[_Object]
+    names: tuple[str, ...]
+    numbers: tuple[float, ...]  # xmin, ymin, xmax, ymax and difficult, for each object in turn
 
 
 def find_splits(root: str, addresses: list[str]) -> Splits:
@@ -78,18 +76,19 @@ def _read(root: str, xmls: list[str], addresses: list[str], problems: list[Probl
 
     def image_of(xml: str, filename: str) -> str:
         # The name inside the file goes stale when files are renamed, so the file's own is first.
-        for stem in (files.stem(xml), files.stem(filename)):
-            same_split = files.split_folder(root, xml)
-            found = [a for a in by_stem[stem] if same_split in (None, files.split_folder(root, a))]
-            if found:
+        split = files.split_folder(root, xml)
+        for name in xml, filename:
+            found = by_stem.get(files.stem(name), ())
+            if found := [a for a in found if not split or split == files.split_folder(root, a)]:
                 near = {*xml.split("/"), "JPEGImages", filename}
                 return max(found, key=lambda address: len(near.intersection(address.split("/"))))
         folder = files.parent(xml).replace("/Annotations", "/JPEGImages")
         return f"{folder}/{files.stem(xml)}{posixpath.splitext(filename)[1] or '.jpg'}"
 
-    objects = [item for annotation in annotations for item in annotation.objects]
-    position = {name: i for i, name in enumerate(sorted({o.name for o in objects} - {""}), 1)}
-    corners = np.array([item.corners for item in objects]).reshape(-1, 4)
+    names = [name for annotation in annotations for name in annotation.names]
+    position = {name: i for i, name in enumerate(sorted(set(names) - {""}), 1)}
+    table = np.fromiter(chain.from_iterable(a.numbers for a in annotations), float).reshape(-1, 5)
+    corners = table[:, :4]
     # Corners are 1-based and inclusive. A stray click, with equal corners, stays empty.
     corners[:, :2] -= corners[:, :2] < corners[:, 2:]
     return Labels(
@@ -100,10 +99,10 @@ def _read(root: str, xmls: list[str], addresses: list[str], problems: list[Probl
         files=xmls,
         sizes=np.array([annotation.size for annotation in annotations]).reshape(-1, 2),
         boxes=Boxes.of(
-            [i for i, annotation in enumerate(annotations) for _ in annotation.objects],
+            [i for i, annotation in enumerate(annotations) for _ in annotation.names],
             corners,
-            [position.get(item.name, 0) for item in objects],
-            difficult=[item.difficult for item in objects],
+            [position.get(name, 0) for name in names],
+            difficult=table[:, 4],
         ),
         problems=problems,
     )
@@ -117,24 +116,23 @@ def _parse(address: str) -> _Annotation:
                 element.tag = element.tag.rpartition("}")[2]  # drop the namespace
         if root.tag.lower() != "annotation":
             raise ValueError(f"it starts with <{root.tag}>, not <annotation>")
-        objects = [
-            _Object(
-                tidy(item.findtext("name", "")),
-                _numbers(item.find("bndbox"), ("xmin", "ymin", "xmax", "ymax"), np.nan),
-                item.findtext("difficult", "").strip().lower() in ("1", "1.0", "true", "yes"),
-            )
-            for item in root.findall("object")
-        ]
-        width, height = _numbers(root.find("size"), ("width", "height"), 0)
+        names, numbers = [], list[float]()
+        for item in root.findall("object"):
+            names.append(_tidy(item.findtext("name", "")))
+            text = _child(item, "bndbox").findtext
+            corners = text("xmin"), text("ymin"), text("xmax"), text("ymax")
+            numbers += [float(corner or "nan") for corner in corners]
+            numbers.append(item.findtext("difficult", "").strip().lower() in _TRUE)
+        size = _child(root, "size")
+        width, height = (
+            float(size.findtext(side, "").strip() or 0) for side in ("width", "height")
+        )
     except (ElementTree.ParseError, ValueError, LookupError) as error:
         raise UsageError(f"{address} is not a Pascal VOC label file: {error}") from None
     filename = files.name(root.findtext("filename", "").strip().replace("\\", "/"))
-    return _Annotation(filename, (width, height), objects)
+    return _Annotation(filename, (width, height), tuple(names), tuple(numbers))
 
 
-def _numbers(
-    element: ElementTree.Element | None, tags: tuple[str, ...], absent: float
-) -> list[float]:
-    if element is None:
-        return [absent] * len(tags)
-    return [float(element.findtext(tag, "").strip() or absent) for tag in tags]
+def _child(element: ElementTree.Element, tag: str) -> ElementTree.Element:
+    child = element.find(tag)
+    return ElementTree.Element(tag) if child is None else child
