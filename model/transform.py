@@ -12,6 +12,7 @@ from torch.nn import functional as F
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
 CANVAS_MULTIPLE = 32
+_STRIP = 40  # rows that stay in the cache while they are transposed
 
 
 class ImageBatch(NamedTuple):
@@ -63,24 +64,40 @@ class Transform:
         shape = len(images), height, width, 3
         pixels = torch.empty(shape, dtype=dtype) if out is None else out.view(shape)
         for canvas, image, (rows, columns) in zip(pixels, images, sizes, strict=True):
-            _normalize(_resize(image, rows, columns), out=canvas[:rows, :columns])
+            canvas[:rows, :columns] = _resize_and_normalize(image, rows, columns)
             canvas[rows:] = 0
             canvas[:, columns:] = 0
         return ImageBatch(pixels, torch.tensor(sizes), torch.tensor(originals))
 
 
-def _resize(image: np.ndarray, rows: int, columns: int) -> Tensor:
+def _resize_and_normalize(image: np.ndarray, rows: int, columns: int) -> Tensor:
     """Bilinear without antialiasing, one axis at a time, from uint8 to float.
 
-    An output row reads two input rows, so most of a large photo is never converted to float.
+    Blending columns takes two transpositions, so it is done while there are fewest rows.
     """
-    taps, weights = _taps(image.shape[0], rows)
-    above, below = (torch.from_numpy(image[tap.numpy()]).float() for tap in taps.T)
-    strip = above.lerp_(below, weights[:, 1, None, None])  # [rows, w, 3]
-    taps, weights = _taps(image.shape[1], columns)
-    by_column = strip.transpose(0, 1).reshape(-1, rows * 3)
-    resized = F.embedding_bag(taps, by_column, per_sample_weights=weights, mode="sum")
-    return resized.view(columns, rows, 3).transpose(0, 1)
+    lines = image.reshape(len(image), -1)
+    taps, weights = _taps(len(image), rows)
+    if rows <= len(image):  # most of a large photo is never converted to float
+        above, below = (torch.from_numpy(lines[tap.numpy()]).float() for tap in taps.T)
+        resized = _blend_columns(above.lerp_(below, weights[:, 1:]).numpy(), columns)
+    else:
+        wide = _blend_columns(lines, columns)
+        resized = F.embedding_bag(taps, wide, per_sample_weights=weights, mode="sum")
+    return resized.view(rows, columns, 3)
+
+
+def _blend_columns(lines: np.ndarray, columns: int) -> Tensor:
+    """From [h, w * 3] to a normalized [h, columns * 3]."""
+    taps, weights = _taps(lines.shape[1] // 3, columns)
+    mean, std = torch.tensor([MEAN, STD])
+    taps = (taps[:, None] * 3 + torch.arange(3)[:, None]).view(-1, 2)
+    weights = (weights[:, None] / (255 * std[:, None])).view(-1, 2)
+    result = np.empty((len(lines), columns * 3), np.float32)
+    for top in range(0, len(lines), _STRIP):
+        strip = torch.from_numpy(np.ascontiguousarray(lines[top : top + _STRIP].T, np.float32))
+        blended = F.embedding_bag(taps, strip, per_sample_weights=weights, mode="sum")
+        result[top : top + _STRIP] = blended.numpy().T
+    return torch.from_numpy(result).sub_((mean / std).repeat(columns))
 
 
 def _taps(source: int, target: int) -> tuple[Tensor, Tensor]:
@@ -91,9 +108,3 @@ def _taps(source: int, target: int) -> tuple[Tensor, Tensor]:
     first, share = centres.long(), centres.frac()
     second = (first + 1).clamp(max=source - 1)
     return torch.stack([first, second], 1), torch.stack([1 - share, share], 1)
-
-
-def _normalize(image: Tensor, *, out: Tensor) -> None:
-    # Whole rows at a time: broadcasting over three channels would not be vectorized.
-    mean, std = (torch.tensor(values).repeat(image.shape[1]) for values in (MEAN, STD))
-    torch.addcmul(-mean / std, image.flatten(1), 1 / (255 * std), out=out.flatten(1))
