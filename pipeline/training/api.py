@@ -79,7 +79,7 @@ def train(
     training, validation = _read_splits(dataset, split, val_split)
     data = describe_data(training, validation)
 
-    with Lease(folder.address, _say) as lease:
+    with Lease(folder.address) as lease:
         settings = folder.settings()
         if settings and (changes := settings.differences(options, data)):
             raise UsageError(

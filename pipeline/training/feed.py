@@ -2,12 +2,14 @@
 
 import pickle
 from collections.abc import Iterator
+from threading import Event
 from typing import Any
 
 import numpy as np
 import ray
 import ray.data
 import torch
+from ray.data._internal.execution.execution_callback import ExecutionCallback
 
 from pipeline.errors import RunError, UsageError
 from pipeline.training.loading import Loader, Work
@@ -19,6 +21,9 @@ _BYTES_AHEAD = 512 << 20
 def feed(loader: Loader, indices: range, *, actors: int, pinned: bool) -> Iterator[Work]:
     """`loader[i]` for each of `indices`, in order. `pinned` pixels upload to a GPU unattended."""
     context = ray.data.DataContext.get_current()
+    context.custom_execution_callback_classes = [_OnDemand]
+    context.execution_no_progress_timeout_s = -1  # a slow step or save is no stall
+    context.issue_detectors_config.detectors = []
     context.execution_options.preserve_order = True
     context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
         object_store_memory=_BYTES_AHEAD
@@ -37,7 +42,24 @@ def feed(loader: Loader, indices: range, *, actors: int, pinned: bool) -> Iterat
             label_selector=here,
         )
         for row in rows.iter_batches(batch_size=None):
-            yield _unpack(row, loader.dtype, pinned)
+            _OnDemand.waiting.clear()
+            try:
+                yield _unpack(row, loader.dtype, pinned)
+            finally:
+                _OnDemand.waiting.set()
+
+
+class _OnDemand(ExecutionCallback):
+    """Lets Ray Data's scheduler run only while the worker waits for data, and once in each step.
+
+    Once it is far enough ahead, it would spin on a whole core and take the GIL from training.
+    """
+
+    waiting = Event()
+    waiting.set()
+
+    def on_execution_step(self, executor: Any) -> None:
+        self.waiting.wait(timeout=1)
 
 
 class _LoadingActor:

@@ -33,7 +33,7 @@ class ProgressLine:
                 total=event.total,
                 initial=event.done,
                 unit="step",
-                smoothing=0.05,
+                smoothing=0.1,
                 mininterval=0.2 if sys.stderr.isatty() else 30,
             )
         if event.loss is not None:
