@@ -13,9 +13,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from pipeline.detection.planning import Plan
-from pipeline.detection.record import Progress, Record
+from pipeline.detection.record import Record
 from pipeline.detection.tasks import Task
 from pipeline.errors import RunError
+from pipeline.progress import Progress
 from pipeline.tables.ledger import Ledger, fullness
 from pipeline.tables.schema import DETECTIONS
 

@@ -1,7 +1,6 @@
 """What a run says about itself: its summary, its progress, and the record left in OUTPUT."""
 
 import json
-import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -11,12 +10,8 @@ from datetime import UTC, datetime
 from typing import Any
 from uuid import uuid4
 
-from tqdm import tqdm
-
 from pipeline import storage
 from pipeline.tables.schema import RUNS
-
-LOG_EVERY = 30.0  # seconds, where stderr is no terminal
 
 
 @dataclass
@@ -73,35 +68,3 @@ class Record:
         record = {**self.facts, "status": status, "error": error, **asdict(self.summary)}
         address = storage.join(self.summary.output, RUNS, f"{self.facts['run']}.json")
         storage.write(address, json.dumps(record | {"time": phases}, indent=1).encode())
-
-
-class Progress:
-    """A bar on a terminal, and a line now and then in a log."""
-
-    def __init__(self) -> None:
-        self._bar = tqdm(unit=" images", disable=None, leave=False, smoothing=0.05)
-        self._logged = time.monotonic()
-        self._first: tuple[float, int] | None = None  # start-up is no part of the rate
-
-    def show(self, done: int, total: int | None) -> None:
-        now = time.monotonic()
-        if done and not self._first:
-            self._first = now, done
-        if not self._bar.disable:
-            self._bar.total = total
-            self._bar.update(done - self._bar.n)
-        elif now - self._logged > LOG_EVERY:
-            self._logged, (since, before) = now, self._first or (now, 0)
-            layout = "{n:,} of {total:,} images, {rate_noinv_fmt}, {remaining} left"
-            line = tqdm.format_meter(
-                done,
-                total,
-                now - since,
-                unit=" images",
-                initial=before,
-                bar_format=layout if total else "{n:,} images, {rate_noinv_fmt}",
-            )
-            print(line if done else "Waiting for the first results", file=sys.stderr)
-
-    def close(self) -> None:
-        self._bar.close()

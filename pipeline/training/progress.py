@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from tqdm import tqdm
 
+from pipeline.progress import Progress
+
 
 class Stepped(NamedTuple):
     done: int
@@ -16,30 +18,21 @@ Event = Stepped | str  # a string is a line for the user
 
 
 class ProgressLine:
-    """A bar on a terminal. In a log, one line every half minute."""
-
     def __init__(self) -> None:
-        self.furthest = 0
-        self._bar: tqdm | None = None
+        self.furthest = self._done = 0
+        self._progress: Progress | None = None
 
     def show(self, event: Event) -> None:
         if isinstance(event, str):
             tqdm.write(event, sys.stderr)
             return
-        self.furthest = max(self.furthest, event.done)
-        if self._bar is None or event.done < self._bar.n:  # a restart goes back to the last save
+        if self._progress is None or event.done < self._done:  # a restart goes back to a save
             self.close()
-            self._bar = tqdm(
-                total=event.total,
-                initial=event.done,
-                unit="step",
-                smoothing=0.1,
-                mininterval=0.2 if sys.stderr.isatty() else 30,
-            )
-        if event.loss is not None:
-            self._bar.set_postfix_str(f"loss {event.loss:.3f}", refresh=False)
-        self._bar.update(event.done - self._bar.n)
+            self._progress = Progress("steps", event.done)
+        self.furthest, self._done = max(self.furthest, event.done), event.done
+        note = "" if event.loss is None else f"loss {event.loss:.3f}"
+        self._progress.show(event.done, event.total, note)
 
     def close(self) -> None:
-        if self._bar is not None:
-            self._bar.close()
+        if self._progress:
+            self._progress.close()
