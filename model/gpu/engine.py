@@ -57,7 +57,7 @@ class GpuEngine:
                 yield BatchDetections(*map(torch.cat, zip(*chunks, strict=True)))
                 chunks.clear()
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def forward(self, batch: ImageBatch) -> BatchDetections:
         """One eager pass on the card, which never waits for it."""
         self._watch.reset()
@@ -85,13 +85,15 @@ class GpuEngine:
         """Chunks are powers of two, so that a canvas has few shapes to plan and to capture."""
         for batch in batches:
             start, total = 0, len(batch.pixels)
+            if not total:
+                raise ValueError("a batch has no images")
             while start < total:
                 size = _power_of_two_within(min(total - start, self.batch_size))
                 if pending := self._submit(batch.select(slice(start, start + size))):
                     start += size
                     yield pending, start == total
 
-    @torch.inference_mode()
+    @torch.no_grad()
     def _submit(self, chunk: ImageBatch) -> Download | None:
         """Queue a chunk, or return None after lowering the batch size if it does not fit."""
         with _QUEUEING, torch.cuda.stream(self._compute):
