@@ -167,10 +167,11 @@ def main(faults: int = 100, seed: int = 0) -> None:
                 sys.exit("the undisturbed run failed")
             runs = storm.weather_a_night(proxy)
             expected = contents(CALM, fs)
-            if seen or not watcher.is_alive() or contents(STORMY, fs) != expected:
-                sys.exit(
-                    f"night {night}: the tables differ, or a glob failed or saw twice {seen[:3]}"
-                )
+            if seen or not watcher.is_alive():
+                sys.exit(f"night {night}: a glob failed, or saw these twice: {seen[:3]}")
+            for calm, stormy in zip(expected, contents(STORMY, fs), strict=True):
+                if calm != stormy:
+                    sys.exit(f"night {night}: these rows differ: {[*{*calm} ^ {*stormy}][:6]}")
             total, rows = storm.struck.total(), len(expected[0])
             print(
                 f"night {night}: {runs} runs, {total} faults so far, {rows} images equal",

@@ -45,7 +45,7 @@ class TrivialDetector:
             classes = torch.arange(1, 4).expand(len(pixels), -1)
             yield SimpleNamespace(
                 boxes=boxes,
-                scores=pixels[:, 0, 0].sigmoid(),
+                scores=(pixels[:, 0, 0] + 3) / 8,  # rounds the same in any batch
                 classes=classes,
                 counts=original_sizes[:, 1] % 4,
             )

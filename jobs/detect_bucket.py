@@ -30,6 +30,9 @@ def detect(
     max_size: Annotated[int | None, Option(help="...unless the long side would pass this.")] = None,
     score_threshold: Annotated[float, Option(help="Keep boxes that score over this.")] = 0.05,
     device: Annotated[str, Option(help="auto, cpu or cuda.")] = "auto",
+    max_gpus: Annotated[
+        int | None, Option(help="Use up to this many GPUs, asking an autoscaler for them.")
+    ] = None,
     manifest: Annotated[
         bool, Option("--manifest", help="INPUT is a list of addresses: text, CSV or Parquet.")
     ] = False,

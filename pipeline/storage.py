@@ -74,8 +74,12 @@ def _connect(protocol: str) -> Any:
 @retried("read")
 def read(address: str, start: int | None = None, end: int | None = None) -> bytes:
     """A whole file, or its bytes from `start` up to `end`."""
-    fs, path = filesystem(address)
-    return fs.cat_file(path, start=start, end=end)
+    if not is_local(address):
+        fs, path = filesystem(address)
+        return fs.cat_file(path, start=start, end=end)
+    with io.FileIO(address) as file:
+        file.seek(start or 0)
+        return file.read(-1 if end is None else end - file.tell())
 
 
 @retried("write")
@@ -156,6 +160,9 @@ def walk(folder: str, prefix: str = "") -> Iterator[Entry]:
     return (_remote_entry(join(folder, n), info) for n, info in inside if n.startswith(prefix))
 
 
+_status = retried("read")(os.stat)
+
+
 def _walk_disk(folder: str, prefix: str, parents: frozenset[str]) -> Iterator[Entry]:
     if (real := os.path.realpath(folder)) in parents:
         return  # a link back to a folder that is being walked
@@ -164,7 +171,7 @@ def _walk_disk(folder: str, prefix: str, parents: frozenset[str]) -> Iterator[En
             if not child.name.startswith(prefix):
                 continue
             try:
-                status = retried("read")(lambda path: os.stat(path))(child.path)  # noqa: PTH116
+                status = _status(child.path)
                 if modes.S_ISDIR(status.st_mode):
                     yield from _walk_disk(child.path, "", parents | {real})
                 else:

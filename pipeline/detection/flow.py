@@ -11,13 +11,12 @@ from typing import Any, Self
 import pyarrow as pa
 import ray
 import ray.data
-from ray._private.state import state
 
 from pipeline.detection import workers
 from pipeline.detection.desk import Desk
 from pipeline.detection.planning import Plan
 from pipeline.detection.recipe import Recipe
-from pipeline.detection.sizing import UNPACKER_SLIVER, Layout, Node, Pool, lay_out
+from pipeline.detection.sizing import UNPACKER_SLIVER, Layout, Pool, lay_out
 from pipeline.detection.tasks import Task
 from pipeline.errors import RunError, UsageError
 
@@ -26,7 +25,6 @@ from pipeline.errors import RunError, UsageError
 TASK_SECONDS = 0.5
 TASK_IMAGES = 64
 TASK_PIXEL_BYTES = {"cpu": 128 << 20, "cuda": 400 << 20}
-MAX_NODES = 1000  # of a node type that has no limit
 
 
 @dataclass
@@ -40,13 +38,17 @@ class RayFlow:
     """Iterate for the finished tasks, in any order."""
 
     def __init__(
-        self, plan: Plan, recipe: Recipe, finished_in: Callable[[str, str], list[str]]
+        self,
+        plan: Plan,
+        recipe: Recipe,
+        finished_in: Callable[[str, str], list[str]],
+        max_gpus: int | None,
     ) -> None:
         self._plan, self._recipe, self._finished_in = plan, recipe, finished_in
         self._only_loose = plan.complete.is_set() and not plan.shards
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         images = plan.loose if self._only_loose else None
-        self._layout = layout = lay_out(nodes, _possible_nodes(), recipe.usable_device, images)
+        self._layout = layout = lay_out(nodes, recipe.usable_device, images, max_gpus)
         self.workers = asdict(layout)
 
         half = layout.device == "cuda" and recipe.precision != "fp32"
@@ -65,10 +67,10 @@ class RayFlow:
         self._error: Exception | None = None
 
     def __enter__(self) -> Self:
-        warnings.filterwarnings("ignore", "The minimum number of concurrent actors")  # a small run
+        warnings.filterwarnings("ignore", "The m..imum number of concurrent")  # of a small run
         # On the driver's node, as the run cannot outlive that one anyway.
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
-        self._desk = ray.remote(Desk).options(num_cpus=0, label_selector=here).remote()
+        self._desk: Any = ray.remote(Desk).options(num_cpus=0, label_selector=here).remote()
         self._dataset = self._build(self._layout, here)
         self._executor = self._dataset._create_executor()  # no public call can end a run early
         threading.Thread(target=self._hand_out, daemon=True).start()
@@ -83,7 +85,8 @@ class RayFlow:
     def __iter__(self) -> Iterator[Task]:
         try:
             for bundle in self._dataset._build_bundle_iterator(self._executor):
-                for block in ray.get(list(bundle.block_refs)):
+                references: Any = list(bundle.block_refs)
+                for block in ray.get(references):
                     if len(block):
                         yield self._receive(Task.from_block(block))
         except ray.exceptions.RayError as error:
@@ -184,15 +187,6 @@ class RayFlow:
             fitting = int(TASK_SECONDS * detected / note.seconds["detecting"])
             self._size = max(1, min(fitting, 2 * self._size, self._max_size))
         return task
-
-
-def _possible_nodes() -> list[Node]:
-    config = state.get_cluster_config()  # where Ray Data's own autoscaler looks
-    return [
-        dict(group.resources)
-        for group in (config.node_group_configs if config else ())
-        for _ in range(min(group.max_count, MAX_NODES) if group.max_count >= 0 else MAX_NODES)
-    ]
 
 
 def _explained(error: Exception) -> Exception:

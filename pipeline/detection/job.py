@@ -39,10 +39,13 @@ class Settings:
     retry_failed: bool = False
     max_failed: float = 0.5
     stall_timeout: float = 900.0
+    max_gpus: int | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.max_failed <= 1:
             raise UsageError(f"--max-failed is a share from 0 to 1, not {self.max_failed}")
+        if self.max_gpus is not None and self.max_gpus < 1:
+            raise UsageError("--max-gpus must be 1 or more; for none, give --device cpu")
         if not self.stall_timeout > 0:
             raise UsageError(f"--stall-timeout must be over 0 seconds, not {self.stall_timeout}")
 
@@ -81,7 +84,9 @@ def run(recipe: Recipe, input: Place, output: Place, settings: Settings) -> Summ
                 check_same_model(tables.folder, description, recipe.description)
                 # If the last run died, an image may have killed it. Ray can tell which.
                 isolate = last_run.get("status") == "running"
-                with _flow(plan, recipe, ledger, isolate=isolate) as flow:
+                with _flow(
+                    plan, recipe, ledger, isolate=isolate, max_gpus=settings.max_gpus
+                ) as flow:
                     record.facts["workers"] = flow.workers
                     record.save("running")
                     collector.collect(flow, settings.stall_timeout)
@@ -109,7 +114,9 @@ def _describe(recipe: Recipe, tables: Output, last_run: dict[str, Any]) -> dict[
 
 
 @contextmanager
-def _flow(plan: Plan, recipe: Recipe, ledger: Ledger, *, isolate: bool) -> Iterator[Any]:
+def _flow(
+    plan: Plan, recipe: Recipe, ledger: Ledger, *, isolate: bool, max_gpus: int | None
+) -> Iterator[Any]:
     plan.complete.wait(0.2)  # a short listing's total helps to size the run
     if inline.suits(plan) and not isolate:
         yield inline.InlineFlow(plan, recipe)
@@ -119,7 +126,7 @@ def _flow(plan: Plan, recipe: Recipe, ledger: Ledger, *, isolate: bool) -> Itera
     with connect():
         from pipeline.detection.flow import RayFlow
 
-        with RayFlow(plan, recipe, ledger.finished_in) as flow:
+        with RayFlow(plan, recipe, ledger.finished_in, max_gpus) as flow:
             yield flow
 
 

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ import model
 from pipeline import storage
 from pipeline.sources import read_image
 
-Batch = pa.Table | Mapping[str, Any]
+Batch: TypeAlias = pa.Table | Mapping[str, Any]
 
 # What this stage adds for the next one, and that one removes.
 PIXEL_COLUMNS = ["pixels", "dtype", "canvas", "resized"]

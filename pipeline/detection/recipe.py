@@ -11,13 +11,14 @@ from typing import Any
 import model
 from pipeline import weights
 from pipeline.errors import UsageError
+from pipeline.weights import Labels
 
 
 @dataclass(frozen=True, kw_only=True)
 class Recipe:
     weights: model.Checkpoint | str | os.PathLike[str] = model.DEFAULT_WEIGHTS
     preset: str | None = None
-    labels: weights.Labels = None
+    labels: Labels = None
     min_size: int | None = None
     max_size: int | None = None
     precision: str = "auto"

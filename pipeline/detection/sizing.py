@@ -1,5 +1,6 @@
 """How many actors of each kind fit a cluster, from two cores to many GPU nodes."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil
@@ -8,8 +9,9 @@ from pipeline.errors import UsageError
 
 THREADS_PER_DETECTOR = 1  # on a CPU; more where memory is short
 DETECTOR_MEMORY = 2 << 30
-CPU_DETECTORS_PER_PREPROCESSOR = 8
+CPU_CORES_PER_PREPROCESSOR = 8
 PREPROCESSOR_THREADS = 4
+IMAGES_PER_GPU = 64  # fewer are not worth another GPU's start
 CORES_PER_GPU = 16  # enough to decode 12-megapixel photos as fast as a GPU takes them
 
 # The pool that needs the cores reserves all but a sliver of each. The rest live in the slivers,
@@ -39,43 +41,44 @@ class Layout:
 
 
 def lay_out(
-    nodes: Sequence[Node], possible: Sequence[Node], device: str, images: int | None = None
+    nodes: Sequence[Node], device: str, images: int | None = None, max_gpus: int | None = None
 ) -> Layout:
-    """`possible` are the nodes that an autoscaler may run; `images` is the total, if known."""
-    everything = [*nodes, *possible]
-    has_gpus = any(node.get("GPU", 0) >= 1 for node in everything)
-    if device == "cuda" and not has_gpus:
-        raise UsageError("--device cuda was asked for, but the cluster has no GPU and can add none")
-    if not (cores := [int(node["CPU"]) for node in everything if node.get("CPU", 0) >= 1]):
-        raise UsageError("the cluster has no node with a CPU to run on, and can add none")
+    """`images` is the total, if known. `max_gpus` may count some that an autoscaler has to add."""
+    gpus = sum(int(node.get("GPU", 0)) for node in nodes)
+    if device != "cpu" and (gpus or max_gpus):
+        worthwhile = ceil(images / IMAGES_PER_GPU) if images else sys.maxsize
+        return _on_gpus(nodes, gpus, min(max_gpus or gpus, worthwhile))
+    if device == "cuda":
+        raise UsageError("the cluster has no GPU; if an autoscaler can add some, give --max-gpus")
+    if not (usable := [node for node in nodes if node.get("CPU", 0) >= 1]):
+        raise UsageError("the cluster has no node with a CPU to run on")
+    return _on_cpus(usable, images or sys.maxsize)
 
-    def count(resource: str, each: int, limit: float) -> tuple[int, int]:
-        now, later = (sum(int(n.get(resource, 0)) // each for n in ns) for ns in (nodes, possible))
-        return int(max(1, min(now, limit))), int(max(1, min(max(now, later), limit)))
 
-    limit = images or float("inf")
-    if has_gpus and device != "cpu":
-        detectors = Pool(*count("GPU", 1, ceil(images / 64) if images else limit), 1, 0, gpus=1)
-        threads = min(PREPROCESSOR_THREADS, *cores)
-        per_gpu = CORES_PER_GPU // threads
-        size, max_size = count("CPU", threads, detectors.max_size * per_gpu)
-        size = min(size, detectors.size * per_gpu)
-        preprocessors = Pool(size, max_size, threads, threads * CORE_SHARE)
-        return Layout("cuda", preprocessors, detectors, 2 * detectors.max_size)
+def _on_gpus(nodes: Sequence[Node], present: int, wanted: int) -> Layout:
+    detectors = Pool(max(1, min(present, wanted)), wanted, threads=1, cpus=0, gpus=1)
+    cores = [int(node["CPU"]) for node in nodes if node.get("CPU", 0) >= 1]
+    if present and not cores:
+        raise UsageError("the cluster has no CPU to preprocess on")
+    threads = min(PREPROCESSOR_THREADS, max(cores)) if present else PREPROCESSOR_THREADS
+    fitting, per_gpu = sum(count // threads for count in cores), CORES_PER_GPU // threads
+    size = max(1, min(fitting, detectors.size * per_gpu))
+    # Nodes still to come are taken to be like those that are here.
+    max_size = max(size, size * wanted // detectors.size) if present else wanted * per_gpu
+    preprocessors = Pool(size, max_size, threads, threads * CORE_SHARE)
+    return Layout("cuda", preprocessors, detectors, unpackers=2 * wanted)
 
-    short_of_memory = max(map(_cores_per_detector_that_fits, everything))
-    spare = int(sum(node.get("CPU", 0) for node in nodes) // limit)
-    wanted = min(max(THREADS_PER_DETECTOR, short_of_memory, spare), *cores)
+
+def _on_cpus(nodes: Sequence[Node], images: int) -> Layout:
+    cores = [int(node["CPU"]) for node in nodes]
+    for_memory = max(map(_cores_per_detector_that_fits, nodes))
+    wanted = min(max(THREADS_PER_DETECTOR, for_memory, sum(cores) // images), *cores)
     threads = next(n for n in range(wanted, min(cores) + 1) if min(cores) % n == 0)
-    detectors = Pool(*count("CPU", threads, limit), threads, threads * CORE_SHARE)
-    size, max_size = (
-        ceil(n * threads / CPU_DETECTORS_PER_PREPROCESSOR)
-        for n in (detectors.size, detectors.max_size)
-    )
-    preprocessors = Pool(size, max_size, min(PREPROCESSOR_THREADS, *cores), PREPROCESSOR_SLIVER)
-    return Layout("cpu", preprocessors, detectors, max_size)
+    count = min(sum(each // threads for each in cores), images)
+    feeders = ceil(count * threads / CPU_CORES_PER_PREPROCESSOR)
+    preprocessors = Pool(feeders, feeders, min(PREPROCESSOR_THREADS, *cores), PREPROCESSOR_SLIVER)
+    return Layout("cpu", preprocessors, Pool(count, count, threads, threads * CORE_SHARE), feeders)
 
 
 def _cores_per_detector_that_fits(node: Node) -> int:
-    fitting = node["memory"] // DETECTOR_MEMORY if node.get("memory") else node.get("CPU", 0)
-    return ceil(node.get("CPU", 0) / max(1, fitting))
+    return ceil(node["CPU"] / max(1, node.get("memory", sys.maxsize) // DETECTOR_MEMORY))

@@ -86,7 +86,7 @@ def unpack(task: Task, finished: Collection[str] = ()) -> Iterator[Task]:
     note, members, start = Note(task.note.ticket), list[Member](), time.perf_counter()
 
     def chunk(shard_rows: int | None = None, **changes: object) -> Task:
-        common = {"version": shard.version, "shard": shard.address}
+        common: dict[str, object] = {"version": shard.version, "shard": shard.address}
         rows = [{"image": m.address, "bytes": m.data, "error": m.error, **common} for m in members]
         if rows:
             rows[-1]["shard_rows"] = shard_rows

@@ -74,10 +74,10 @@ class Catalog:
                 yield [Source(*file, kind != IMAGE) for file, kind in pairs if kind in _WANTED]
 
     def _wanted(self, address: str) -> bool:
+        if f"/{STATE}/" in address:  # our own bookkeeping, such as that of `pack`
+            return False
         if address.startswith(self._excluded):
             self.ignored["inside the output"] += 1
-        elif f"/{STATE}/" in address:
-            self.ignored["rayrcnn's bookkeeping"] += 1
         elif (kind := kind_of(address)) not in _WANTED:
             self.ignored[kind] += 1
         else:

@@ -21,8 +21,10 @@ MAX_LINE = 1 << 16
 HEAD_LINES = 10
 _WHICH_COLUMN = "cannot tell which column has the addresses; name it `path`"
 # Headers are compared by their letters alone.
-_ADDRESS_COLUMNS = ("address", "uri", "url", "path", "imageuri", "imageurl", "imagepath", "s3uri")
-_ADDRESS_COLUMNS += ("filepath", "image", "file", "filename", "key")
+_ADDRESS_COLUMNS = (
+    *("address", "uri", "url", "path", "imageuri", "imageurl", "imagepath", "s3uri", "filepath"),
+    *("image", "file", "filename", "key"),
+)
 _OTHER_COLUMNS = ("bucket", "size", "etag", "islatest", "isdeletemarker")
 # A bucket, a key, and a size, time or ETag among the rest. Only its report says which is which.
 _INVENTORY_LINE = re.compile(

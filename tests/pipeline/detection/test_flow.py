@@ -1,17 +1,18 @@
 """The job on a private Ray."""
 
+import re
 import shutil
 import time
+from pathlib import Path
 
 import pytest
 import ray
-import ray.data
 
-from benchmarks.trivial import TrivialDetector
-from pipeline import DetectStage, PreprocessStage, RunError
-from pipeline.detection import collecting, workers
+from pipeline import RunError
+from pipeline.detection import collecting, inline, workers
 from pipeline.tables import ledger
 from tests.support.buckets import contents, parquet_of, photo, photos, query, tar_of
+from tests.support.oracle import small_twins
 from tests.support.results import write_files
 
 
@@ -57,20 +58,19 @@ def test_a_full_cluster_is_named_and_nothing_is_left_running(detect_on_ray, tmp_
         time.sleep(0.1)
 
 
-def test_the_stages_fit_a_users_own_pipeline(ray_cluster, tmp_path):
-    source = write_files(tmp_path, photos(range(4)))
-    one = {
-        "compute": ray.data.ActorPoolStrategy(size=1),
-        "num_cpus": 0.5,
-        "batch_format": "pyarrow",
-    }
-    rows = (
-        ray.data.from_items([{"path": f"{source}/{n}.png", "n": n} for n in range(5)])
-        .map_batches(PreprocessStage, fn_constructor_args=(32, 64), batch_size=2, **one)
-        .map_batches(
-            DetectStage, fn_constructor_args=(TrivialDetector(32, 64),), batch_size=3, **one
-        )
-        .take_all()
+def test_the_manuals_own_pipeline(ray_cluster, tmp_path, monkeypatch):
+    write_files(tmp_path / "photos", photos(range(2)) | {"bad.png": "x"})
+    write_files(
+        tmp_path / "run", {"best.safetensors": small_twins("fasterrcnn_resnet18_fpn")[1].to_bytes()}
     )
-    found = {row["n"]: (row["status"], len(row["detections"])) for row in rows}
-    assert found == {n: ("ok", n) for n in range(4)} | {4: ("failed", 0)}
+    manual = (Path(__file__).parents[3] / "docs/detection.md").read_text()
+    job, stages = re.findall(
+        r"```python\n(.*?)```", re.sub(r'"(photos|run|results)"', rf'"{tmp_path}/\1"', manual), re.S
+    )
+    monkeypatch.setattr(inline, "suits", lambda _: True)  # as where no Ray is running
+    exec(job + stages, names := {})
+    assert (names["summary"].processed, names["summary"].failed) == (2, 1)
+    found = {
+        Path(row["path"]).name: (row["status"], len(row["detections"]) > 0) for row in names["rows"]
+    }
+    assert found == {"0.png": ("ok", True), "1.png": ("ok", True), "bad.png": ("failed", False)}

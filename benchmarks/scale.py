@@ -1,0 +1,165 @@
+"""All that surrounds the model, with a trivial detector in its place.
+
+python -m benchmarks.scale throughput PHOTOS    beside Ray Data's readers, from an S3 server
+python -m benchmarks.scale memory               at 10,000 and 100,000 images
+python -m benchmarks.scale planning             10 million keys against 9.9 million finished
+python -m benchmarks.scale commit               images a second into the tables on S3
+"""
+
+import os
+import resource
+import tempfile
+import time
+from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from itertools import cycle
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pyarrow as pa
+import s3fs
+
+import pipeline
+from benchmarks.end_to_end import run
+from jobs import shell
+from pipeline import storage
+from pipeline.detection.collecting import Collector
+from pipeline.detection.planning import Plan
+from pipeline.detection.record import Record
+from pipeline.detection.tasks import Note, Task
+from pipeline.sources import Catalog
+from pipeline.tables import DETECTIONS, IMAGES, Output
+from pipeline.tables.lease import Lease
+from pipeline.tables.ledger import PART_IMAGES, Ledger
+from pipeline.tables.writing import write_part
+from tests.support.buckets import photo, query
+from tests.support.proxy import proxy_to
+from tests.support.s3 import S3_ENVIRONMENT, s3_server
+
+MODEL = {"weights": "trivial"}
+
+
+@contextmanager
+def bucket() -> Iterator[s3fs.S3FileSystem]:
+    os.environ.update(S3_ENVIRONMENT)
+    with tempfile.TemporaryDirectory() as folder, s3_server(Path(folder)):
+        fs = s3fs.S3FileSystem(use_listings_cache=False)
+        fs.mkdir("scale")
+        yield fs
+
+
+def throughput(photos: Path, images: int = 2000, delay_ms: int = 0) -> None:
+    """Whole processes, start-up included, at 800/1333 in fp32."""
+    files = cycle(path.read_bytes() for path in sorted(photos.glob("*.jpg")))
+    with bucket() as fs, proxy_to(os.environ["AWS_ENDPOINT_URL"], delay_ms / 1000) as proxy:
+        fs.pipe({f"scale/loose/{i:06}.jpg": next(files) for i in range(images)}, batch_size=16)
+        pipeline.pack("s3://scale/loose", "s3://scale/shards", shard_mb=32)
+        fs.rm("scale/shards/_rayrcnn", recursive=True)  # the peer would read it as shards
+        if delay_ms:
+            os.environ["AWS_ENDPOINT_URL"] = proxy.endpoint
+        print(f"| {images} photos, {delay_ms} ms added | rayrcnn, images/s | Ray Data | Ratio |")
+        print("|---|---|---|---|")
+        for kind in ("loose", "shards"):
+            source, sizes = f"s3://scale/{kind}", ["--min-size=800", "--max-size=1333"]
+            ours = run(["benchmarks.trivial", source, f"{source}-ours", *sizes]).seconds
+            peer = run(["benchmarks.peers.transform_only", source, f"{source}-peer"]).seconds
+            assert query(f"{source}-ours", "select count(width) from images", fs) == [(images,)]
+            print(f"| {kind} | {images / ours:.0f} | {images / peer:.0f} | {peer / ours:.2f} |")
+
+
+def memory() -> None:
+    """The peak of the whole process tree, on small loose files."""
+    print("| Images | Seconds | Peak memory, GB |\n|---|---|---|")
+    with tempfile.TemporaryDirectory() as folder:
+        (source := Path(folder, "in")).mkdir()
+        files = [photo(number) for number in range(100)]
+        for old, images in ((0, 10_000), (10_000, 100_000)):
+            for number in range(old, images):
+                (source / f"{number}.png").write_bytes(files[number % 100])
+            seconds, peak = run(["benchmarks.trivial", source, f"{folder}/{images}"])
+            print(f"| {images:,} | {seconds:.0f} | {peak / 1e9:.2f} |")
+
+
+def synthetic_file(number: int) -> storage.Entry:
+    address = f"s3://photos/2026/{number // 10_000:04}/IMG_{number:09}.jpg"
+    return storage.Entry(
+        address, 100_000, f"{number * 0x9E3779B97F4A7C15F39CC0605CEDC835 % 2**128:032x}"
+    )
+
+
+def write_finished(folder: str, keys: int) -> None:
+    for start in range(0, keys, PART_IMAGES):
+        numbers = (n for n in range(start, min(start + PART_IMAGES, keys)) if n % 100 != 99)
+        addresses, _, versions = zip(*map(synthetic_file, numbers), strict=True)
+        constants = {"status": "ok", "num_detections": 0}
+        rows = {"image": addresses, "version": versions}
+        rows |= {name: pa.repeat(value, len(addresses)) for name, value in constants.items()}
+        write_part(folder, pa.table(rows), DETECTIONS.empty_table(), MODEL)
+
+
+def planning(keys: int = 10_000_000) -> None:
+    """From opening the tables to the last task. Making up the listing is not counted."""
+    listing_seconds, listed = 0.0, 0
+
+    def listing(_: str) -> Iterator[storage.Entry]:
+        nonlocal listing_seconds, listed
+        for start in range(0, keys, 1000):
+            began = time.perf_counter()
+            page = list(map(synthetic_file, range(start, min(start + 1000, keys))))
+            listing_seconds += time.perf_counter() - began
+            listed += len(page)
+            yield from page
+
+    with tempfile.TemporaryDirectory() as folder:
+        with ProcessPoolExecutor(1) as other:  # its memory is not the planner's
+            other.submit(write_finished, folder, keys).result()
+        with (
+            patch("pipeline.sources.catalog.list_files", listing),
+            patch("pipeline.sources.catalog._check_readable"),  # the keys are made up
+            Lease(folder) as lease,
+        ):
+            began = time.perf_counter()
+            ledger = Ledger(Output(folder), lease, MODEL)
+            tasks = Plan(Catalog("s3://photos"), ledger.index).tasks(lambda: 64)
+            left = len(next(tasks))
+            first = f"after {time.perf_counter() - began:.1f} s and {listed:,} keys"
+            left += sum(map(len, tasks))
+            seconds = time.perf_counter() - began - listing_seconds
+    assert left == keys // 100
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    print(f"{keys:,} keys, {left:,} new: {seconds:.1f} s, {peak / 1e9:.2f} GB; first task {first}")
+
+
+def commit(images: int = 300_000, boxes: int = 20) -> None:
+    """From the blocks that the detectors return to committed files."""
+    chance, size = np.random.default_rng(0), 64
+
+    def block(start: int) -> pa.Table:
+        addresses, _, versions = zip(*map(synthetic_file, range(start, start + size)), strict=True)
+        classes = chance.integers(1, 91, size * boxes, np.int32)
+        fields = [*chance.random((5, size * boxes), np.float32), classes, classes.astype(str)]
+        found = pa.StructArray.from_arrays(fields, fields=list(DETECTIONS)[1:])
+        common = {"status": "ok", "width": 640, "height": 480, "num_detections": boxes}
+        rows = [
+            {"image": a, "version": v, **common} for a, v in zip(addresses, versions, strict=True)
+        ]
+        lists = pa.ListArray.from_arrays(np.arange(size + 1) * boxes, found)
+        table = pa.Table.from_pylist(rows, IMAGES).append_column("detections", lists)
+        return Task(Note(start), table).to_block()
+
+    blocks = list(map(block, range(0, images, size)))
+    with bucket(), Lease(output := "s3://scale/out") as lease:
+        record = Record(output)
+        collector = Collector(Ledger(Output(output), lease, MODEL), None, record)  # type: ignore[arg-type]
+        began = time.perf_counter()
+        for finished in blocks:
+            collector.add(Task.from_block(finished))
+        collector.commit()
+        rate = record.summary.processed / (time.perf_counter() - began)
+    print(f"{record.summary.processed:,} images with {boxes} boxes each: {rate:,.0f} images/s")
+
+
+if __name__ == "__main__":
+    shell.run(throughput, memory, planning, commit)
