@@ -8,13 +8,8 @@ from jobs.report import report
 from jobs.shell import run
 from jobs.train import train
 
+COMMANDS = (detect, train, evaluate, report, export, pack)
+
 
 def main() -> None:
-    run(
-        detect,
-        train,
-        evaluate,
-        report,
-        export,
-        pack,
-    )
+    run(*COMMANDS)

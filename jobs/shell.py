@@ -24,8 +24,7 @@ def show(summary: Any, *, as_json: bool) -> None:
     print(json.dumps(dataclasses.asdict(summary)) if as_json else summary)
 
 
-def run(*commands: Callable[..., None]) -> None:
-    """Run the command that `sys.argv` names, or the only one given."""
+def build_app(*commands: Callable[..., None]) -> typer.Typer:
     app = typer.Typer(
         help="Faster R-CNN over buckets of images." if len(commands) > 1 else None,
         add_completion=False,
@@ -35,8 +34,13 @@ def run(*commands: Callable[..., None]) -> None:
     )
     for command in commands:
         app.command(context_settings={"auto_envvar_prefix": "RAYRCNN"})(command)
+    return app
+
+
+def run(*commands: Callable[..., None]) -> None:
+    """Run the command that `sys.argv` names, or the only one given."""
     try:
-        app()
+        build_app(*commands)()
     except (UsageError, RunError) as error:
         print(f"rayrcnn: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, UsageError) else 1)
