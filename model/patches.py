@@ -7,8 +7,8 @@ from torch import Tensor
 def patches_around(maps: list[Tensor], cells: Tensor, *, radius: int) -> tuple[Tensor, Tensor]:
     """The squares around [B, S] `cells`, which are numbered row by row through all the maps.
 
-    Returns them as [B*S, C, side, side], with zeros beyond a map's edge, and a mask
-    [B*S, 1, side, side] of what lies on the map.
+    Returns them as [B*S, side, side, C], with zeros beyond a map's edge, and a mask
+    [B*S, side, side, 1] of what lies on the map.
     """
     start, height, width = torch.zeros(3, *cells.shape, dtype=cells.dtype, device=cells.device)
     total = 0
@@ -26,6 +26,6 @@ def patches_around(maps: list[Tensor], cells: Tensor, *, radius: int) -> tuple[T
     index = (start + rows * width + columns) * on_map + image * total  # [B, S, side, side]
 
     table = torch.cat([x.permute(0, 2, 3, 1).flatten(1, 2) for x in maps], 1).flatten(0, 1)
-    on_map = on_map.flatten(0, 1)[:, None]
+    on_map = on_map.flatten(0, 1)[..., None]
     patches = table.index_select(0, index.flatten()).view(len(on_map), *index.shape[2:], -1)
-    return patches.permute(0, 3, 1, 2) * on_map, on_map
+    return patches * on_map, on_map

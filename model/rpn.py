@@ -67,12 +67,24 @@ class RPNHead(nn.Module):
         convs = [layer for layer in self.conv.modules() if isinstance(layer, nn.Conv2d)]
         hidden, on_map = patches_around(maps, index // per_cell, radius=len(convs))
         for conv in convs:  # unpadded, so each takes a ring off the patch
-            on_map = on_map[..., 1:-1, 1:-1]
-            hidden = F.conv2d(hidden, conv.weight, conv.bias).relu() * on_map
+            on_map = on_map[:, 1:-1, 1:-1]
+            hidden = _convolve_patches(hidden, conv).relu() * on_map
         slot = (index % per_cell).view(-1, 1, 1)
-        logits = self.cls_logits(hidden).reshape(-1, per_cell, 1).take_along_dim(slot, 1)
-        deltas = self.bbox_pred(hidden).reshape(-1, per_cell, 4).take_along_dim(slot, 1)
+        logits = _convolve_patches(hidden, self.cls_logits).view(-1, per_cell, 1)
+        deltas = _convolve_patches(hidden, self.bbox_pred).view(-1, per_cell, 4)
+        logits, deltas = logits.take_along_dim(slot, 1), deltas.take_along_dim(slot, 1)
         return logits.view(index.shape), deltas.view(*index.shape, 4)
+
+
+def _convolve_patches(patches: Tensor, conv: nn.Conv2d) -> Tensor:
+    """On [N, side, side, C] squares this small, one matrix product beats a convolution routine."""
+    size = conv.kernel_size[0]
+    starts = range(patches.shape[1] - size + 1)
+    windows = torch.stack(
+        [patches[:, y : y + size, x : x + size] for y in starts for x in starts], 1
+    )
+    outputs = F.linear(windows.flatten(2), conv.weight.permute(0, 2, 3, 1).flatten(1), conv.bias)
+    return outputs.unflatten(1, (len(starts), len(starts)))
 
 
 class RPN(nn.Module):

@@ -54,47 +54,58 @@ def give_our_samples(theirs, targets):
     theirs.rpn._pre_nms_top_n["training"] = theirs.rpn._post_nms_top_n["training"] = PROPOSALS
 
 
+def plain_in_double(start):
+    model = start.build()
+    for part in (model.backbone, model.rpn.head, model.roi_heads.box_head):
+        part.double()
+    return model
+
+
+def as_trained(start):
+    return Learner(start, Recipe(learning_rate=0, steps=1), device="cpu", precision="fp32").model
+
+
+# Rounding to fp32, if only of the RoIs, flips a few ReLUs of a deep stack: that is about 1%.
 @pytest.mark.parametrize(
-    ("name", "objects"),
+    ("name", "objects", "build", "tolerance"),
     [
-        ("fasterrcnn_resnet18_fpn", (9, 0)),
-        ("fasterrcnn_resnet50_fpn_v2", (4,)),
-        ("fasterrcnn_mobilenet_v3_large_fpn", (3,)),
-        ("fasterrcnn_tiny", (0, 0)),
-        ("fasterrcnn_tiny", (2, 12)),
+        ("fasterrcnn_resnet18_fpn", (9, 0), plain_in_double, 1e-4),
+        ("fasterrcnn_resnet50_fpn_v2", (4,), plain_in_double, 3e-2),
+        ("fasterrcnn_resnet18_fpn", (9, 0), as_trained, 3e-2),
+        ("fasterrcnn_mobilenet_v3_large_fpn", (3,), as_trained, 1e-2),
+        ("fasterrcnn_tiny", (0, 0), as_trained, 2e-3),
+        ("fasterrcnn_tiny", (2, 12), as_trained, 2e-3),
     ],
 )
-def test_losses_and_gradients_equal_torchvisions(name, objects):
+def test_losses_and_gradients_equal_torchvisions(name, objects, build, tolerance):
     theirs, start = small_twins(name)
     preset = replace(start.preset, rpn_training_proposals=PROPOSALS, head_samples=SAMPLES)
-    learner = Learner(
-        replace(start, preset=preset),
-        Recipe(learning_rate=0, steps=1),
-        device="cpu",
-        precision="fp32",
-    )
+    ours = build(replace(start, preset=preset))
+    dtype = ours.rpn.head.cls_logits.weight.dtype
     images = [scene(128, 150, seed) for seed in range(len(objects))]
     truths = [{"boxes": random_boxes(n), "labels": torch.randint(1, 4, [n])} for n in objects]
-    targets = as_targets(truths)
-
-    losses = torch.stack(learner.model.losses(Transform(128, 192).batch(images), targets)).mean(1)
+    batch, targets = Transform(128, 192).batch(images), as_targets(truths)
+    batch = batch._replace(pixels=batch.pixels.to(dtype))
+    losses = torch.stack(ours.losses(batch, targets)).mean(1)
     losses.sum().backward()
 
-    give_our_samples(theirs.train(), targets)
+    give_our_samples(theirs.to(dtype).train(), targets)
     for layer in theirs.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
             layer.eval()
-    expected = theirs([torch.from_numpy(i).permute(2, 0, 1) / 255 for i in images], truths)
+    theirs.transform.normalize = lambda image: image  # so that both see the very same pixels
+    pixels = list(batch.pixels[:, :128, :150].permute(0, 3, 1, 2))
+    expected = theirs(pixels, [truth | {"boxes": truth["boxes"].to(dtype)} for truth in truths])
     sum(expected.values()).backward()
 
-    expected = torch.stack([expected[name] for name in THEIR_NAMES])
+    expected = torch.stack([expected[name].float() for name in THEIR_NAMES])
     torch.testing.assert_close(losses, expected, rtol=1e-4, atol=1e-6)
-    trained = {k: p for k, p in learner.model.named_parameters() if p.requires_grad}
+    trained = {key: value for key, value in ours.named_parameters() if value.requires_grad}
     assert any(key.startswith("backbone") for key in trained)
-    tolerance = 1e-2 if "resnet" in name else 2e-3  # in deep stacks, rounding flips a few ReLUs
     for key, parameter in trained.items():
         wanted = theirs.get_parameter(key).grad
-        assert (parameter.grad - wanted).norm() <= tolerance * wanted.norm() + 1e-9, key
+        allowed = 1e-6 if dtype == torch.float64 and key.startswith("rpn") else tolerance
+        assert (parameter.grad - wanted).norm() <= allowed * wanted.norm() + 1e-9, key
 
 
 @pytest.mark.parametrize("ours", [rpn.MATCHER, roi_heads.MATCHER])
