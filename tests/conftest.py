@@ -63,3 +63,13 @@ def ray_cluster(_ray_connection):
 def no_ray(_ray_connection):
     """End the reused Ray, for a test that starts its own in this process."""
     _ray_connection.close()
+
+
+@pytest.fixture(scope="session")
+def scenes(tmp_path_factory):
+    """A COCO dataset that the demo's checkpoint has not seen: ten images in train, five in val."""
+    from pipeline.scenes import write_scenes
+
+    folder = tmp_path_factory.mktemp("scenes")
+    write_scenes(str(folder), {"train": 10, "val": 5}, seed=1)
+    return folder

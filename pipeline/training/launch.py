@@ -68,13 +68,16 @@ def _attempt(job: Job, lease: Lease, events: Queue, progress: ProgressLine) -> s
     session = ray._private.worker.global_worker.node.get_session_dir_path()
     with tempfile.TemporaryDirectory(dir=session, ignore_cleanup_errors=True) as scratch:
         fitting = _in_background(_trainer(job, events, scratch).fit)
-        checked = time.monotonic()
+        checked, started = time.monotonic(), False
         while not (fitting.done() and events.empty()):
-            if time.monotonic() - checked > EXPIRY:
-                lease.check()
-                checked = time.monotonic()
             with suppress(Empty):
-                progress.show(events.get(timeout=0.2))
+                progress.show(events.get(timeout=0.5))
+                started = True
+            if time.monotonic() - checked > EXPIRY:
+                checked = time.monotonic()
+                lease.check()
+                if not started:
+                    progress.show(f"waiting for a worker with {job.placement.resources}")
     try:
         fitting.result()
     except TrainingFailedError as error:
@@ -99,7 +102,7 @@ def _trainer(job: Job, events: Queue, scratch: str) -> TorchTrainer:
             # Any number of workers takes the same steps, so go on with those that there are.
             num_workers=(1, placement.workers) if placement.workers > 1 else 1,
             use_gpu=placement.gpu,
-            resources_per_worker={"CPU": placement.cpus, "GPU": int(placement.gpu)},
+            resources_per_worker=placement.resources,
         ),
         run_config=RunConfig(name="rayrcnn", storage_path=scratch),
     )

@@ -55,6 +55,7 @@ class Loop:
         self.loader = Loader(
             train, val, settings, rank=rank, workers=workers, dtype=self.learner.dtype
         )
+        self._images = len(train) + len(val or ())
         self._scalars: list[tuple[int, str, float]] = []
         self._saved_at = time.monotonic()
 
@@ -157,6 +158,8 @@ class Loop:
             if image not in self.history.unreadable:
                 self.history.unreadable[image] = cause
                 self.tell(f"leaving out {image}: {cause}")
+                if 2 * len(self.history.unreadable) > self._images:
+                    raise RunError(f"most images do not decode, such as {image}: {cause}")
 
     def _log(self, step: int, group: str, **values: float) -> None:
         self._scalars += [(step, group + name, value) for name, value in values.items()]

@@ -15,6 +15,10 @@ class Placement:
     cpus: float  # for each worker, its loading actors included
 
     @property
+    def resources(self) -> dict[str, float]:
+        return {"CPU": self.cpus, "GPU": int(self.gpu)}
+
+    @property
     def threads(self) -> int:
         return 1 if self.gpu else max(1, int(self.cpus))
 
