@@ -7,7 +7,7 @@ import pipeline
 from pipeline import storage
 from pipeline.demo import WEIGHTS
 from pipeline.scenes import write_scenes
-from pipeline.tables import DETECTIONS, Output
+from pipeline.tables import Output
 
 SCENES = 200
 
@@ -26,7 +26,7 @@ def main(folder: str = "demo") -> None:
 
     print(f"\n$ rayrcnn detect {shards} {tables} --weights {WEIGHTS}", flush=True)
     print(pipeline.detect(shards, tables, weights=WEIGHTS))
-    found = Output(tables).table(DETECTIONS, ["label", "score"]).to_pylist()
+    found = Output(tables).table("detections", ["label", "score"]).to_pylist()
     sure = Counter(row["label"] for row in found if row["score"] >= 0.5)
     print("Scoring 0.5 or more:", ", ".join(f"{n} × {label}" for label, n in sure.most_common()))
 
