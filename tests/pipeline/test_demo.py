@@ -28,5 +28,5 @@ def test_demo_prints_what_it_found_and_its_ap(tmp_path, ray_cluster, capsys):
     main(str(tmp_path))
     printed = capsys.readouterr().out
     assert "200 processed" in printed and re.search(r"\d+ × sailboat", printed)
-    assert float(re.search(r"AP +([\d.]+)", printed)[1]) > 70
+    assert float(re.search(r"AP ([\d.]+)", printed)[1]) > 0.9
     assert (tmp_path / "report.html").stat().st_size
