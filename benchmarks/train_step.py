@@ -10,6 +10,8 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import wraps
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +19,16 @@ import typer
 from torch import nn
 from torchvision.ops import FrozenBatchNorm2d
 
-from model import PRESETS, Checkpoint, Learner, Recipe, Targets, Transform, initial_checkpoint
+from model import (
+    PRESETS,
+    Checkpoint,
+    Learner,
+    Recipe,
+    Targets,
+    Transform,
+    initial_checkpoint,
+    keep_freed_memory,
+)
 from tests.support.oracle import scene, torchvision_model
 
 OBJECTS, CLASSES, LEARNING_RATE = 12, 3, 1e-5
@@ -110,20 +121,14 @@ def _their_step(
     return step
 
 
-def main(
-    device: str = "cpu",
-    preset: str = "fasterrcnn_resnet18_fpn",
-    height: int = 480,
-    width: int = 640,
-    batch_size: int = 2,
-    steps: int = 5,
-    autocast: bool = True,
-) -> None:
-    rates = measure(device, preset, height, width, batch_size, steps, autocast)
-    print(f"{preset}, {batch_size} images of {height}×{width}, {device}")
+@wraps(measure)  # which gives it the same options
+def main(**options: Any) -> None:
+    rates = measure(**options)
+    print(", ".join(f"{name} {value}" for name, value in options.items()))
     for name, rate in rates.items():
         print(f"{name:22}{rate:8.3f} images/s  rayrcnn is {rates['rayrcnn'] / rate:.2f}x")
 
 
 if __name__ == "__main__":
+    keep_freed_memory()  # as in a training worker; here it helps every contender
     typer.run(main)

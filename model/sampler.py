@@ -10,7 +10,7 @@ from model.matcher import BACKGROUND, IGNORED
 
 
 class Samples(NamedTuple):
-    index: Tensor  # [B, S] positions among the candidates
+    positions: Tensor  # [B, S] among the candidates
     classes: Tensor  # [B, S], IGNORED for padding when there are too few candidates
 
 

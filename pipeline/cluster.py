@@ -56,7 +56,7 @@ def _join(address: str) -> None:
 def _quiet_ray_data() -> Iterator[None]:
     from ray.data import DataContext  # imported here, while the first workers start
 
-    settings = {"enable_progress_bars": False, "print_on_execution_start": False}
+    settings: dict[str, Any] = {"enable_progress_bars": False, "print_on_execution_start": False}
     with silenced("ray.data"), patch.multiple(DataContext.get_current(), **settings):
         yield
 

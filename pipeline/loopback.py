@@ -117,7 +117,7 @@ class LoopbackCluster:
             node_ip_address=_HOST,
             temp_dir=str(self._folder),
             include_dashboard=self._jobs,
-            include_log_monitor=self._jobs,
+            include_log_monitor=self._jobs,  # type: ignore[arg-type]
             runtime_env_agent_port=free_port(),  # or the node waits until the agent has picked one
             **options,
         )
@@ -165,8 +165,9 @@ class _JobsNode(Node):
     """A node whose dashboard finds a cluster config in its HOME, and so asks no cloud for one."""
 
     def start_api_server(self, **options: Any) -> None:
-        Path(self.temp_dir, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        with _environment({"HOME": self.temp_dir, "TMPDIR": self.temp_dir}):
+        home = self.get_temp_dir_path()
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        with _environment({"HOME": home, "TMPDIR": home}):
             super().start_api_server(**options)
         os.environ["RAY_API_SERVER_ADDRESS"] = f"http://{self.webui_url}"
 

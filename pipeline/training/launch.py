@@ -100,7 +100,7 @@ def _trainer(job: Job, events: Queue, scratch: str) -> TorchTrainer:
         else TorchConfig(backend),
         scaling_config=ScalingConfig(
             # Any number of workers takes the same steps, so go on with those that there are.
-            num_workers=(1, placement.workers) if placement.workers > 1 else 1,
+            num_workers=(1, placement.workers) if placement.workers > 1 else 1,  # type: ignore[arg-type]
             use_gpu=placement.gpu,
             resources_per_worker=placement.resources,
         ),

@@ -5,8 +5,6 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from model import PRESETS, Preset
 from pipeline.datasets import Dataset
 from pipeline.errors import UsageError
@@ -93,7 +91,7 @@ def _fingerprint(dataset: Dataset | None) -> str:
     digest = hashlib.sha256(repr((names, dataset.labels, dataset.label_ids)).encode())
     boxes = dataset.boxes
     for column in (dataset.sizes, boxes.images, boxes.corners, boxes.classes, boxes.ignored):
-        digest.update(np.ascontiguousarray(column))
+        digest.update(column.tobytes())
     return f"{len(dataset)} images and {len(boxes.classes)} boxes ({digest.hexdigest()[:8]})"
 
 

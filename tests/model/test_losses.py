@@ -150,6 +150,6 @@ def test_samples_are_balanced(objects, background, expected):
 
 def test_samples_are_uniform_and_depend_only_on_the_images_seed():
     sampler, classes = Sampler(count=10, object_share=0.5), torch.zeros(4000, 50).long()
-    index = sampler(classes, torch.arange(4000)).index
+    index = sampler(classes, torch.arange(4000)).positions
     assert (index.flatten().bincount() - 800).abs().max() < 100  # four standard deviations
-    assert torch.equal(sampler(classes[:1], torch.tensor([17])).index[0], index[17])
+    assert torch.equal(sampler(classes[:1], torch.tensor([17])).positions[0], index[17])

@@ -94,7 +94,7 @@ def test_without_validation_the_last_epoch_is_the_best():
     assert History([{"epoch": n, "ap": None} for n in (1, 2)]).best["epoch"] == 2
 
 
-@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_loss_falls_from_random_weights(splits, tmp_path, precision):
     sizes = {"min_size": 64, "max_size": 96, "batch_size": 5}
     folder, settings = begin(tmp_path, splits[0], init="random", learning_rate=2e-3, **sizes)
