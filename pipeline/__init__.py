@@ -1,12 +1,10 @@
 """Detection, training and evaluation over local folders and buckets."""
 
-from importlib import import_module
-from typing import Any
-
+from model.lazy import lazy_getattr
 from pipeline.errors import RunError, UsageError
 
 # Imported on first use, so that no command or Ray worker pays for another's libraries.
-_HOMES: dict[str, str] = {
+_HOMES = {
     "detect": "pipeline.detection.job",
     "TooManyFailed": "pipeline.detection.job",
     "pack": "pipeline.packing",
@@ -19,9 +17,4 @@ _HOMES: dict[str, str] = {
 }
 
 __all__ = ["RunError", "UsageError", *_HOMES]
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'pipeline' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+__getattr__ = lazy_getattr(__name__, _HOMES)

@@ -14,11 +14,12 @@ class FlattenChannelsLast(nn.Module):
 
 def apply_channels_last(model: FasterRCNN) -> None:
     """Also reorder the first linear layer's inputs, so that pooled features reach it uncopied."""
-    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.to(memory_format=torch.channels_last)
     head = model.roi_heads.box_head
     index = next(i for i, layer in enumerate(head) if isinstance(layer, nn.Flatten))
     head[index] = FlattenChannelsLast()
     linear = head[index + 1]
+    assert isinstance(linear, nn.Linear)
     linear.weight.data = linear.weight.unflatten(1, (-1, POOLED_SIZE**2)).mT.flatten(1)
 
 
