@@ -51,22 +51,37 @@ def bucket() -> Iterator[s3fs.S3FileSystem]:
 
 
 def throughput(photos: Path, images: int = 2000, delay_ms: int = 0) -> None:
-    """Whole processes, start-up included, at 800/1333 in fp32."""
+    """Images a second at 800/1333 in fp32, for the whole process and in the steady state.
+
+    The steady rate leaves out the time of the same command on a few images.
+    """
     files = cycle(path.read_bytes() for path in sorted(photos.glob("*.jpg")))
+    counts = {"few": 32, "all": images}
     with bucket() as fs, proxy_to(os.environ["AWS_ENDPOINT_URL"], delay_ms / 1000) as proxy:
-        fs.pipe({f"scale/loose/{i:06}.jpg": next(files) for i in range(images)}, batch_size=16)
-        pipeline.pack("s3://scale/loose", "s3://scale/shards", shard_mb=32)
-        fs.rm("scale/shards/_rayrcnn", recursive=True)  # the peer would read it as shards
+        for name, count in counts.items():
+            folder = f"s3://scale/{name}"
+            fs.pipe(
+                {f"{folder}/loose/{i:06}.jpg": next(files) for i in range(count)}, batch_size=16
+            )
+            pipeline.pack(f"{folder}/loose", f"{folder}/shards", shard_mb=32)
+            fs.rm(f"{folder}/shards/_rayrcnn", recursive=True)  # the peer would read it as shards
         if delay_ms:
             os.environ["AWS_ENDPOINT_URL"] = proxy.endpoint
-        print(f"| {images} photos, {delay_ms} ms added | rayrcnn, images/s | Ray Data | Ratio |")
+
+        def rates(kind: str, module: str, *options: str) -> np.ndarray:
+            sources = [f"s3://scale/{name}/{kind}" for name in counts]
+            few, whole = (run([module, s, f"{s}-{module}", *options]).seconds for s in sources)
+            return np.array([images / whole, (images - counts["few"]) / (whole - few)])
+
+        print(f"| {images} photos, {delay_ms} ms added | rayrcnn | Ray Data | Ratio |")
         print("|---|---|---|---|")
         for kind in ("loose", "shards"):
-            source, sizes = f"s3://scale/{kind}", ["--min-size=800", "--max-size=1333"]
-            ours = run(["benchmarks.trivial", source, f"{source}-ours", *sizes]).seconds
-            peer = run(["benchmarks.peers.transform_only", source, f"{source}-peer"]).seconds
-            assert query(f"{source}-ours", "select count(width) from images", fs) == [(images,)]
-            print(f"| {kind} | {images / ours:.0f} | {images / peer:.0f} | {peer / ours:.2f} |")
+            ours = rates(kind, "benchmarks.trivial", "--min-size=800", "--max-size=1333")
+            peer = rates(kind, "benchmarks.peers.transform_only")
+            output = f"s3://scale/all/{kind}-benchmarks.trivial"
+            assert query(output, "select count(width) from images", fs) == [(images,)]
+            for state, a, b in zip(("whole process", "steady"), ours, peer, strict=True):
+                print(f"| {kind}, {state} | {a:.0f} | {b:.0f} | {a / b:.2f} |", flush=True)
 
 
 def memory() -> None:

@@ -98,7 +98,9 @@ def write(address: str, data: bytes | memoryview, *, exclusive: bool = False) ->
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        (os.link if exclusive else os.replace)(aside, target)
+        if exclusive:
+            target.touch(exist_ok=False)  # empty for a moment, as not every disk has hard links
+        aside.replace(target)
     finally:
         aside.unlink(missing_ok=True)
 

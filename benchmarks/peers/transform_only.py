@@ -1,6 +1,6 @@
 """The usual recipe around a model that costs nothing: only torchvision's transform is left.
 
-Two actors share the cores with Ray Data's readers, which was its fastest layout here.
+It has an actor for each core, which shares that core with Ray Data's readers.
 """
 
 import os

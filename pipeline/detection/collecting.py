@@ -17,6 +17,7 @@ from pipeline.detection.record import Record
 from pipeline.detection.tasks import Task
 from pipeline.errors import RunError
 from pipeline.progress import Progress
+from pipeline.sources.limits import NOT_A_FILE
 from pipeline.tables.ledger import Ledger, fullness
 from pipeline.tables.schema import DETECTIONS
 
@@ -103,6 +104,10 @@ class Collector:
             return
         with self._record.timing("committing"):
             images = pa.concat_tables(pending).combine_chunks()
+            # A missing file has no version, so that it counts as changed if it comes back.
+            missing = pc.equal(images["error"], NOT_A_FILE).fill_null(False)
+            versions = pc.if_else(missing, "", images["version"])
+            images = images.drop_columns("version").append_column("version", versions)
             boxes = images["detections"].combine_chunks()
             owners = images["image"].take(pc.list_parent_indices(boxes))
             detections = pa.table([owners, *boxes.flatten().flatten()], schema=DETECTIONS)

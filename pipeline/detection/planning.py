@@ -2,6 +2,7 @@
 
 import pickle
 import queue
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -29,7 +30,8 @@ class Plan:
 
     def has_work(self) -> bool:
         """Waits for the first piece of work, or for the end of the listing."""
-        self._decided.wait()
+        while not self._decided.wait(30):
+            print(f"Listing: {self.skipped:,} images so far, all done earlier", file=sys.stderr)
         if self.error:
             raise self.error
         return bool(self.loose or self.shards)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import model
 from pipeline import storage
 from pipeline.retries import Missing, Refused
-from pipeline.sources.limits import NOT_A_FILE, too_large
+from pipeline.sources.limits import NOT_A_FILE, too_large, vanished
 from pipeline.sources.shards import read_shard
 
 
@@ -19,7 +19,7 @@ def read_image(address: str, size: int = 0) -> bytes:
     try:
         return storage.read(address)
     except Missing as refusal:
-        raise model.ImageError(NOT_A_FILE) from refusal
+        raise model.ImageError(vanished(address, size)) from refusal
     except Refused as refusal:
         cause = str(refusal).removeprefix(f"cannot read {address}: ")
         raise model.ImageError(f"the file cannot be read: {cause}") from refusal

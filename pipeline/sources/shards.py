@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 from pipeline import storage
 from pipeline.retries import Refused
 from pipeline.sources.kinds import IMAGE, NOT_AN_IMAGE, PARQUET, UNKNOWN, kind_of, looks_like_image
-from pipeline.sources.limits import NOT_A_FILE, too_large
+from pipeline.sources.limits import too_large, vanished
 
 READ_AHEAD = 8 << 20
 _UNPACKERS: dict[bytes, Callable[..., Any]] = {
@@ -43,7 +43,7 @@ def read_shard(
     try:
         now = storage.stat(shard.address)
         if now is None or now.size < 0:
-            error = NOT_A_FILE
+            error = vanished(shard.address, shard.size)
         elif shard.version and now.version != shard.version:
             error = "the shard changed after it was listed"
         else:

@@ -101,7 +101,7 @@ class Lease:
 
     def _read(self, number: int) -> dict[str, Any]:
         with suppress(Missing):
-            return json.loads(storage.read(self._address(number)))
+            return json.loads(storage.read(self._address(number)) or "{}")
         return {}
 
     def _busy(self, holder: dict[str, Any]) -> RunError:

@@ -1,6 +1,7 @@
 """Small inputs for the trivial detector, and the tables as a plain glob sees them."""
 
 import io
+import re
 import tarfile
 
 import duckdb
@@ -65,6 +66,6 @@ def duplicates(output, filesystem=None):
             found += query(output, sql, filesystem)
         except duckdb.Error as error:
             # A table may be empty yet, and a file may be merged away between glob and read.
-            if not any(text in str(error) for text in ("No files found", "FileNotFoundError")):
+            if not re.search("No files found|FileNotFoundError|FileExpired", str(error)):
                 raise
     return found

@@ -42,9 +42,12 @@ def detect_on_ray(ray_cluster):
 @pytest.fixture
 def detect():
     """The whole job with the trivial detector, and a plain loop in Ray's place."""
-    return patch.object(job, "_flow", lambda *parts, **_: nullcontext(LoopFlow(*parts)))(
-        run_trivial
-    )
+
+    def run(*places, **options):
+        with patch.object(job, "_flow", lambda *parts, **_: nullcontext(LoopFlow(*parts))):
+            return run_trivial(*places, **options)
+
+    return run
 
 
 def run_trivial(input, output, **options):

@@ -3,15 +3,19 @@
 import re
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import ray
 
+from benchmarks.trivial import TrivialRecipe
 from pipeline import RunError
-from pipeline.detection import collecting, inline, workers
-from pipeline.tables import ledger
+from pipeline.cluster import connect
+from pipeline.detection import collecting, inline, job, workers
+from pipeline.tables import Output, ledger
 from tests.support.buckets import contents, parquet_of, photo, photos, query, tar_of
+from tests.support.nodes import several_nodes
 from tests.support.oracle import small_twins
 from tests.support.results import write_files
 
@@ -56,6 +60,27 @@ def test_a_full_cluster_is_named_and_nothing_is_left_running(detect_on_ray, tmp_
     while ray.available_resources().get("CPU") != 2:
         assert time.monotonic() < deadline
         time.sleep(0.1)
+
+
+@pytest.mark.slow
+def test_gpu_pools_grow_from_nothing(no_ray, tmp_path):
+    """Ray takes a node's word for its GPU, and the trivial detector never touches it."""
+    source, out = write_files(tmp_path / "in", photos(range(2000))), tmp_path / "out"
+    recipe = TrivialRecipe(device="auto", precision="auto", delay=0.04)
+    with several_nodes() as (cluster, _), connect(), ThreadPoolExecutor(1) as pool:
+        run = pool.submit(job.run, recipe, source, out, job.Settings(max_gpus=2))
+        while not run.done() and not list(out.glob("_rayrcnn/runs/*.json")):
+            time.sleep(0.1)
+        for _ in range(2):
+            cluster.add_node(num_cpus=4, num_gpus=1, object_store_memory=300 << 20)
+        while (
+            not run.done()
+            and ray.cluster_resources().get("GPU", 0) - ray.available_resources().get("GPU", 0) < 2
+        ):
+            time.sleep(0.1)
+        assert not run.done(), run.result()
+        assert run.result().processed == 2000
+    assert Output(out).runs()[-1]["workers"]["device"] == "cuda"
 
 
 def test_the_manuals_own_pipeline(ray_cluster, tmp_path, monkeypatch):

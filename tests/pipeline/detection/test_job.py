@@ -112,6 +112,21 @@ def test_a_manifest_names_what_to_do(detect, tmp_path):
     assert found(out, source) == {"1.png": 1, "2.png": 2, "late.png": 3}
 
 
+def test_a_file_that_is_away_when_read_is_done_once_it_is_back(detect, tmp_path, monkeypatch):
+    source, out = write_files(tmp_path / "in", photos([1, 2], "a/{}.png")), tmp_path / "out"
+    listing = list(storage.walk(source))
+    monkeypatch.setattr(catalog, "list_files", lambda _: iter(listing))
+    folder = Path(source, "a").rename(tmp_path / "away")  # as on a node that lacks the mount
+    with pytest.raises(RunError, match="every node must see"):
+        detect(source, out)
+    folder = folder.rename(f"{source}/a")
+    away = (folder / "1.png").rename(tmp_path / "1.png")
+    assert counts(detect(source, out)) == (1, 0, 1)
+    away.rename(folder / "1.png")
+    assert counts(detect(source, out)) == (1, 1, 0)
+    assert found(out, source) == {"a/1.png": 1, "a/2.png": 2}
+
+
 def test_one_image_without_boxes_makes_both_tables(detect, tmp_path):
     detect(write_files(tmp_path / "in", photos([0])), out := tmp_path / "out")
     for table, schema, rows in (("images", IMAGES, 1), ("detections", DETECTIONS, 0)):
