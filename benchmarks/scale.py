@@ -47,6 +47,7 @@ def bucket() -> Iterator[s3fs.S3FileSystem]:
     with tempfile.TemporaryDirectory() as folder, s3_server(Path(folder)):
         fs = s3fs.S3FileSystem(use_listings_cache=False)
         fs.mkdir("scale")
+        fs.pipe_file("scale/first", os.urandom(8 << 20))  # SeaweedFS takes seconds to make a volume
         yield fs
 
 

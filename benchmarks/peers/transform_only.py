@@ -4,6 +4,7 @@ It has an actor for each core, which shares that core with Ray Data's readers.
 """
 
 import os
+import tempfile
 from typing import Any
 
 import numpy as np
@@ -32,18 +33,17 @@ class TransformActor:
         }
 
 
-def main(input: str, output: str) -> None:
+def main(input: str, unused_output: str) -> None:
     cores = len(os.sched_getaffinity(0))
     bucket = S3FileSystem(endpoint_override=os.environ["AWS_ENDPOINT_URL"], region="us-east-1")
-    with connect():
+    # Its few rows go to disk, as the delaying proxy cannot pass pyarrow's chunked uploads.
+    with connect(), tempfile.TemporaryDirectory() as folder:
         if input.endswith("shards"):
             images = ray.data.read_webdataset(input, filesystem=bucket)
         else:
             images = ray.data.read_images(input, filesystem=bucket, mode="RGB", include_paths=True)
         actors = ray.data.ActorPoolStrategy(size=cores)
-        images.map(TransformActor, compute=actors, num_cpus=0.01).write_parquet(
-            output, filesystem=bucket
-        )
+        images.map(TransformActor, compute=actors, num_cpus=0.01).write_parquet(folder)
 
 
 if __name__ == "__main__":
