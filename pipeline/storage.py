@@ -137,13 +137,18 @@ def _stat(address: str) -> Entry | None:
 
 @retried("list")
 def names(folder: str) -> list[str]:
-    """The sorted names of the files and folders right inside `folder`, which need not exist."""
+    """The sorted names of the files and folders right inside `folder`.
+
+    The folder need not exist, but its bucket must.
+    """
     fs, path = filesystem(folder)
     with suppress(FileNotFoundError, NotADirectoryError):
         if is_local(folder):
             return sorted(child.name for child in Path(folder).iterdir())
         children = {child.rstrip("/") for child in fs.ls(path, detail=False)} - {path}
         return sorted(child.rpartition("/")[2] for child in children)
+    if folder.startswith("s3://"):
+        next(_walk_s3(folder, ""), None)  # fails without the bucket, which a write might create
     return []
 
 

@@ -117,7 +117,8 @@ class RayFlow:
             return {"compute": actors, "num_cpus": pool.cpus, "num_gpus": pool.gpus, **blocks}
 
         on_gpu = layout.device == "cuda"
-        blocks: dict[str, Any] = {"batch_size": None, "batch_format": "pyarrow"}
+        # A task is one row. Ray Data gives a GPU only to a stage that states its batch size.
+        blocks: dict[str, Any] = {"batch_size": 1, "batch_format": "pyarrow"}
         tasks = ray.data.from_blocks([pa.table({"start": [0]})])
         context = tasks.context
         context.target_max_block_size = 1  # pass each task on as soon as it is yielded

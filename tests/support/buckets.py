@@ -52,9 +52,9 @@ def query(output, sql, filesystem=None):
 
 
 def contents(output, filesystem=None):
-    """Both tables, in order."""
-    tables = ("images", "detections")
-    return [query(output, f"from {table} order by all", filesystem) for table in tables]
+    """Both tables, in order. Which row states a shard's count depends on how runs were cut."""
+    selections = ("* exclude shard_rows from images", "* from detections")
+    return [query(output, f"select {rows} order by all", filesystem) for rows in selections]
 
 
 def duplicates(output, filesystem=None):

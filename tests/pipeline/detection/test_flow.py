@@ -62,7 +62,6 @@ def test_a_full_cluster_is_named_and_nothing_is_left_running(detect_on_ray, tmp_
         time.sleep(0.1)
 
 
-@pytest.mark.slow
 def test_gpu_pools_grow_from_nothing(no_ray, tmp_path):
     """Ray takes a node's word for its GPU, and the trivial detector never touches it."""
     source, out = write_files(tmp_path / "in", photos(range(2000))), tmp_path / "out"
