@@ -6,8 +6,9 @@ import torch
 from torch import nn
 
 from model.cpu import int8, onednn, winograd
+from model.cpu.pointwise import apply_pointwise_linears
 from model.engine import inference_model
-from model.precision import input_dtype
+from model.precision import choose_precision, input_dtype
 from model.roi_heads import BatchDetections
 from model.rpn import Proposals
 from model.speedups.fusion import FusedConv, apply_backend
@@ -19,11 +20,13 @@ class CpuEngine:
     batch_size = 1  # one image already fills a core, and more spill out of its caches
 
     def __init__(self, checkpoint: Checkpoint, *, precision: str, score_threshold: float) -> None:
-        self.dtype = input_dtype(precision)
+        for_maps = choose_precision("auto", "cpu") if precision == "int8" else precision
+        self.dtype = input_dtype(for_maps)
         self.score_threshold = score_threshold
         self.model = inference_model(checkpoint, self.dtype)
+        apply_pointwise_linears(self.model.roi_heads.box_head)
         if precision == "int8":
-            int8.apply_int8(self.model)
+            apply_backend(self.model, int8.quantized)
         apply_backend(self.model, fastest_conv)
         self.model.rpn.register_forward_hook(_drop_padding)
 
@@ -40,7 +43,7 @@ class CpuEngine:
 
 def fastest_conv(fused: FusedConv) -> nn.Module:
     dtype = fused.conv.weight.dtype
-    if dtype == torch.float32 and winograd.suits(fused.conv):
+    if winograd.suits(fused.conv):
         return winograd.WinogradConv(fused.conv, relu=fused.relu)
     return onednn.OneDnnConv(fused.conv, relu=fused.relu) if onednn.supports(dtype) else fused
 

@@ -1,7 +1,8 @@
 """Layers that multiply in int8.
 
 Each takes its input's range from the image at hand, so nothing is calibrated and no result depends
-on another image. Weights have a scale for each output channel. Between layers, all is fp32.
+on another image. Weights have a scale for each output channel. Between layers, maps are
+bf16 where the CPU is fast at it, and else fp32.
 """
 
 import math
@@ -11,29 +12,22 @@ import torch
 from torch import Tensor, nn
 
 from model.cpu import winograd
-from model.faster_rcnn import FasterRCNN
-from model.speedups.fusion import FusedConv, apply_backend
+from model.speedups.fusion import FusedConv
 
-MIN_CHANNELS = 64  # narrower layers, such as the stem and the RPN's outputs, lose much for little
+# By the type of the maps. In narrower layers, quantizing the input costs what int8 would save.
+MIN_CHANNELS = {torch.float32: 64, torch.bfloat16: 128}
 _ROUNDER = 1.5 * 2**23  # adding it leaves a float's nearest integer in its low bits
 _CHUNK = 1 << 17  # floats quantized at a time, so that the intermediate stays in the cache
 
 
-def apply_int8(model: FasterRCNN) -> None:
-    """Quantize the heavy layers of a fused fp32 model, which must then see one image at a time."""
-    apply_backend(model, _quantized)
-    head = model.roi_heads.box_head
-    for index, layer in enumerate(head):
-        if isinstance(layer, nn.Linear):
-            head[index] = Int8Linear(layer)
-
-
-def _quantized(fused: FusedConv) -> nn.Module:
-    conv = fused.conv
-    if conv.groups > 1 or min(conv.in_channels, conv.out_channels) < MIN_CHANNELS:
+def quantized(fused: FusedConv) -> nn.Module:
+    """The layer in int8, if that is faster. It must then see one image at a time."""
+    conv, dtype = fused.conv, fused.conv.weight.dtype
+    if conv.groups > 1 or min(conv.in_channels, conv.out_channels) < MIN_CHANNELS[dtype]:
         return fused
-    if winograd.suits(conv) and not has_dot_product():
-        return fused  # there int8 is twice as fast as fp32, and Winograd three times
+    # Winograd is three times as fast as the direct sum. int8 beats that only as VNNI against fp32.
+    if winograd.suits(conv) and (dtype == torch.bfloat16 or not has_dot_product()):
+        return fused
     return Int8Conv(conv.weight, conv.bias, conv.stride, conv.padding, relu=fused.relu)
 
 
@@ -52,34 +46,26 @@ class Int8Conv(nn.Module):
         levels = levels or (127 if has_dot_product() else 63)
         self.geometry = (stride, padding, (1, 1), 1)
         self.activation = "relu" if relu else "none"
-        self.bias = bias
+        self.bias = None if bias is None else bias.float()
+        weight = weight.float()
         self.scales = weight.abs().amax((1, 2, 3)).clamp(min=1e-20) / levels
         self.zeros = torch.zeros(len(weight), dtype=torch.int64)
         self.weight = (weight / self.scales.view(-1, 1, 1, 1)).round().to(torch.int8).contiguous()
 
     def forward(self, x: Tensor, residual: Tensor | None = None) -> Tensor:
         ops = torch.ops.onednn
+        to_float = (self.bias, *self.geometry, 1.0, 0, x.dtype)
         x, scale, zero = quantize(x)
         if not self.weight.is_mkldnn:  # the best layout depends on the input
             packing = (self.scales, scale, zero, *self.geometry, x.shape)
             self.weight = ops.qconv_prepack(self.weight, *packing)
         operands = (x, scale, zero, self.weight, self.scales, self.zeros)
-        to_fp32 = (self.bias, *self.geometry, 1.0, 0, torch.float32)
         if residual is None:
-            return ops.qconv_pointwise(*operands, *to_fp32, self.activation, [], "")
+            return ops.qconv_pointwise(*operands, *to_float, self.activation, [], "")
         residual = residual.contiguous(memory_format=torch.channels_last)
         return ops.qconv2d_pointwise.binary(
-            *operands, residual, *to_fp32, 1.0, 0, "sum", 1.0, self.activation, [], ""
+            *operands, residual, *to_float, 1.0, 0, "sum", 1.0, self.activation, [], ""
         )
-
-
-class Int8Linear(nn.Module):
-    def __init__(self, linear: nn.Linear) -> None:
-        super().__init__()
-        self.conv = Int8Conv(linear.weight[..., None, None], linear.bias)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return self.conv(x[None, None].permute(0, 3, 1, 2))[0, :, 0].T
 
 
 def quantize(x: Tensor) -> tuple[Tensor, float, int]:
@@ -93,7 +79,7 @@ def quantize(x: Tensor) -> tuple[Tensor, float, int]:
     offset = torch.tensor(_ROUNDER + zero)
     q = torch.empty_like(pixels, dtype=torch.uint8)
     for source, target in zip(*(t.view(-1).split(_CHUNK) for t in (pixels, q)), strict=True):
-        target.copy_(torch.add(offset, source, alpha=1 / scale).view(torch.int32))
+        target.copy_(torch.add(offset, source.float(), alpha=1 / scale).view(torch.int32))
     return q.permute(0, 3, 1, 2), scale, zero
 
 

@@ -1,8 +1,7 @@
 """Move channels-last maps into and out of Winograd's tiled form, a cache-sized strip at a time.
 
 Each transform is a small matrix applied down the rows and then along the columns of every tile.
-Down the rows that is a matrix product with whole image rows. Along the columns, where tiles
-overlap and run off the edge, it is a weighted gather of pixels, which `embedding_bag` does.
+Either pass is a weighted gather of pixels, which `embedding_bag` does, summing in fp32.
 
 Shapes:
     m  outputs along a tile's side
@@ -17,12 +16,21 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.polynomial import polynomial
 from torch import Tensor
 from torch.nn import functional as F
 
 STRIP_TILES = 192  # enough for an efficient matrix product, few enough to stay in the cache
-POINTS = (1, -1, 0, 2, -2, 0.5, -0.5, -0.25)  # small and well spread, which limits rounding
+
+# By m: points that amplify rounding little. Up to m = 4 their transforms are exact in bf16.
+POINTS = {
+    2: (0, 1, -1),
+    4: (0, 0.625, -0.625, 1.5, -1.5),
+    6: (0, 1, -1, 2, -2, 0.5, -0.5),
+    7: (0, 1, -1, 2, -2, 0.5, -0.5, -0.25),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,29 +46,34 @@ class Algorithm(NamedTuple):
     """F(m×m, 3×3): `outputs.T @ ((filters @ g) * (inputs @ d))` correlates `d` with `g`."""
 
     inputs: TileMatrix
-    filters: Tensor  # [n*n, 9], for both axes at once
+    filters: Tensor  # [n*n, 9], for both axes at once, in fp32
     outputs: TileMatrix
+    ones: Tensor  # [n*n], a tile that comes back as all ones, in fp32
 
 
 class Strip(NamedTuple):
     images: slice
-    tile_rows: range
+    rows: range  # from a multiple of m
 
 
 @cache
 @torch.inference_mode(False)
-def algorithm(m: int) -> Algorithm:
+def algorithm(m: int, dtype: torch.dtype) -> Algorithm:
     """Toom-Cook: evaluate both polynomials at `POINTS` and infinity, multiply, interpolate."""
-    points = torch.tensor(POINTS[: m + 1], dtype=torch.float64)
 
-    def evaluation(terms: int) -> Tensor:
-        return torch.cat([torch.linalg.vander(points, N=terms), torch.eye(terms)[-1:]])
+    def evaluation(terms: int) -> np.ndarray:
+        return np.vstack([polynomial.polyvander(POINTS[m], terms - 1), np.eye(terms)[-1]])
 
-    interpolation = evaluation(m + 2).inverse().T.contiguous().round(decimals=12)
+    # Each row of the interpolation is made monic, which keeps it short. The filters make up for it.
+    interpolation = np.linalg.inv(evaluation(m + 2)).T
+    leading = np.append(interpolation[:-1, -2], 1)[:, None]
+    filters, ones = evaluation(3) * leading, np.linalg.pinv(evaluation(m).T).sum(1)
+    inputs = (interpolation / leading).round(10)
     return Algorithm(
-        TileMatrix(interpolation.float(), step=m, margin=1),
-        torch.kron(evaluation(3), evaluation(3)).float(),
-        TileMatrix(evaluation(m).float(), step=m, margin=0),
+        TileMatrix(torch.tensor(inputs, dtype=dtype), step=m, margin=1),
+        torch.tensor(np.kron(filters, filters), dtype=torch.float32),
+        TileMatrix(torch.tensor(evaluation(m), dtype=dtype), step=m, margin=0),
+        torch.tensor(np.kron(ones, ones), dtype=torch.float32),
     )
 
 
@@ -68,40 +81,29 @@ def strips(shape: torch.Size, m: int) -> Iterator[Strip]:
     """Cover [B, H, W, C] maps with even strips: parts of a large map, or several small ones."""
     images, rows, columns = shape[0], math.ceil(shape[1] / m), math.ceil(shape[2] / m)
     parts = math.ceil(rows * columns / STRIP_TILES)
-    together, height = max(1, STRIP_TILES // (rows * columns)), math.ceil(rows / parts)
+    together, height = max(1, STRIP_TILES // (rows * columns)), m * math.ceil(rows / parts)
     for first in range(0, images, together):
-        for top in range(0, rows, height):
-            yield Strip(slice(first, first + together), range(top, min(top + height, rows)))
+        for top in range(0, shape[1], height):
+            yield Strip(slice(first, first + together), range(top, min(top + height, shape[1])))
 
 
 def to_tiles(maps: Tensor, strip: Strip, matrix: TileMatrix) -> Tensor:
-    """A strip of contiguous [B, H, W, C] maps, transformed: [n*n, T, C]."""
-    maps, n = maps[strip.images], len(matrix.values)
-    images, _, width, channels = maps.shape
-    lines = maps.new_empty(len(strip.tile_rows), images, n, width * channels)
-    for line, (values, pixels) in zip(lines, _windows(maps, strip, matrix), strict=True):
-        torch.bmm(values, pixels, out=line)
-    plan = _plan_to_tiles(matrix, len(lines) * images, width)
-    return _gather(lines.view(-1, channels), plan).view(n * n, -1, channels)
+    """A strip of contiguous [B, H, W, C] maps, transformed: [T, n*n, C]."""
+    top = max(strip.rows.start - matrix.margin, 0)
+    pixels = maps[strip.images, top : strip.rows.stop + matrix.margin]
+    images, height, width, channels = pixels.shape
+    lines, first = math.ceil(len(strip.rows) / matrix.step), strip.rows.start - top
+    down = _gather(pixels, _down_to_tiles(matrix, images, height, width, lines, first))
+    along = _gather(down, _along_to_tiles(matrix, images * lines, width))
+    return along.view(-1, len(matrix.values) ** 2, channels)
 
 
-def from_tiles(tiles: Tensor, maps: Tensor, strip: Strip, matrix: TileMatrix, *, add: bool) -> None:
-    """Write [n*n, T, C] tiles, transformed back, to their strip of `maps`, or `add` them to it."""
-    maps, rows = maps[strip.images], len(strip.tile_rows)
-    images, _, width, channels = maps.shape
-    lines = _gather(tiles.view(-1, channels), _plan_from_tiles(matrix, rows * images, width))
-    lines = lines.view(rows, images, -1, width * channels)
-    for line, (values, pixels) in zip(lines, _windows(maps, strip, matrix), strict=True):
-        pixels.baddbmm_(values.mT, line, beta=int(add))
-
-
-def _windows(maps: Tensor, strip: Strip, matrix: TileMatrix) -> Iterator[tuple[Tensor, Tensor]]:
-    """For each row of tiles, the image rows under it and the matrix columns that meet them."""
-    for tile_row in strip.tile_rows:
-        start = tile_row * matrix.step - matrix.margin
-        top, bottom = max(start, 0), min(start + matrix.values.shape[1], maps.shape[1])
-        values = matrix.values[:, top - start : bottom - start].contiguous()
-        yield values.expand(len(maps), -1, -1), maps[:, top:bottom].flatten(2)
+def from_tiles(tiles: Tensor, shape: torch.Size, matrix: TileMatrix) -> Tensor:
+    """[T*n*n, C] tiles, transformed back to a strip of [B, H, W, C] `shape`."""
+    images, height, width, _ = shape
+    lines = images * math.ceil(height / matrix.step)
+    along = _gather(tiles, _along_from_tiles(matrix, lines, width))
+    return _gather(along, _down_from_tiles(matrix, images, height, width)).view(shape)
 
 
 class _Plan(NamedTuple):
@@ -110,10 +112,10 @@ class _Plan(NamedTuple):
     weights: Tensor
 
 
-def _gather(table: Tensor, plan: _Plan) -> Tensor:
+def _gather(pixels: Tensor, plan: _Plan) -> Tensor:
     return F.embedding_bag(
         plan.sources,
-        table,
+        pixels.view(-1, pixels.shape[-1]),
         plan.offsets,
         per_sample_weights=plan.weights,
         mode="sum",
@@ -121,23 +123,47 @@ def _gather(table: Tensor, plan: _Plan) -> Tensor:
     )
 
 
-@lru_cache(maxsize=128)
-def _plan_to_tiles(matrix: TileMatrix, lines: int, width: int) -> _Plan:
-    """From [L, n, W] pixels to [n, n, L, tiles in a line]."""
+_remembered = lru_cache(maxsize=256)  # the plans of some twenty canvases
+
+
+@_remembered
+def _down_to_tiles(
+    matrix: TileMatrix, images: int, height: int, width: int, lines: int, first: int
+) -> _Plan:
+    """From [B, H, W] pixels to [L, W, n], for `lines` in each image from row `first` on."""
     n, window = matrix.values.shape
-    i, j, line, tile, tap = _axes(n, n, lines, math.ceil(width / matrix.step), window)
+    image, line, column, i, tap = _axes(images, lines, width, n, window)
+    row = first + line * matrix.step - matrix.margin + tap
+    weights = matrix.values[i, tap] * ((row >= 0) & (row < height))
+    return _without_zeros((image * height + row) * width + column, weights)
+
+
+@_remembered
+def _along_to_tiles(matrix: TileMatrix, lines: int, width: int) -> _Plan:
+    """From [L, W, n] to [T, n, n]."""
+    n, window = matrix.values.shape
+    line, tile, i, j, tap = _axes(lines, math.ceil(width / matrix.step), n, n, window)
     column = tile * matrix.step - matrix.margin + tap
     weights = matrix.values[j, tap] * ((column >= 0) & (column < width))
-    return _without_zeros((line * n + i) * width + column, weights)
+    return _without_zeros((line * width + column) * n + i, weights)
 
 
-@lru_cache(maxsize=128)
-def _plan_from_tiles(matrix: TileMatrix, lines: int, width: int) -> _Plan:
-    """From [n, n, L, tiles in a line] to [L, n, W] pixels."""
+@_remembered
+def _along_from_tiles(matrix: TileMatrix, lines: int, width: int) -> _Plan:
+    """From [T, n, n] to [L, W, n]."""
     n, m = matrix.values.shape
-    line, i, column, j = _axes(lines, n, width, n)
-    sources = ((i * n + j) * lines + line) * math.ceil(width / m) + column // m
-    return _without_zeros(sources, matrix.values[j, column % m])
+    line, column, i, j = _axes(lines, width, n, n)
+    tile = line * math.ceil(width / m) + column // m
+    return _without_zeros((tile * n + i) * n + j, matrix.values[j, column % m])
+
+
+@_remembered
+def _down_from_tiles(matrix: TileMatrix, images: int, height: int, width: int) -> _Plan:
+    """From [L, W, n] to [B, H, W] pixels."""
+    n, m = matrix.values.shape
+    image, row, column, i = _axes(images, height, width, n)
+    line = image * math.ceil(height / m) + row // m
+    return _without_zeros((line * width + column) * n + i, matrix.values[i, row % m])
 
 
 def _axes(*lengths: int) -> list[Tensor]:

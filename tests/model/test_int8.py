@@ -11,9 +11,10 @@ from tests.support.oracle import scene
 
 
 @pytest.mark.parametrize(("low", "high"), [(0, 7), (-3, 5), (-9, -1), (2, 3), (0, 0), (-1e-9, 1)])
-def test_quantizing_is_off_by_at_most_half_a_level(low, high):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_quantizing_is_off_by_at_most_half_a_level(low, high, dtype):
     torch.manual_seed(0)
-    x = torch.rand(1, 64, 50, 51) * (high - low) + low
+    x = (torch.rand(1, 64, 50, 51) * (high - low) + low).to(dtype)
     q, scale, zero = quantize(x)
     assert ((q.float() - zero) * scale - x).abs().max() <= 0.501 * scale
     assert scale <= (max(high, 0) - min(low, 0)) / 254 + 1e-12

@@ -6,26 +6,39 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from model.cpu import tiles, winograd
+from model.cpu import onednn, tiles, winograd
 
 
 def assert_near(actual, expected):
-    assert (actual - expected).norm() < 1e-4 * expected.norm()
+    tolerance = 0.02 if actual.dtype == torch.bfloat16 else 1e-4
+    assert (actual - expected).norm() < tolerance * expected.norm()
 
 
-@pytest.mark.parametrize("m", [2, 4, 6, 7])
+@pytest.mark.parametrize("m", [2, 4])
+def test_bf16_holds_the_transforms_exactly(m):
+    half, double = tiles.algorithm(m, torch.bfloat16), tiles.algorithm(m, torch.float64)
+    assert half.inputs.values.double().equal(double.inputs.values)
+    assert half.outputs.values.double().equal(double.outputs.values)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "m"), [*((torch.float32, m) for m in tiles.POINTS), (torch.bfloat16, 4)]
+)
 @pytest.mark.parametrize("seed", range(8))
-def test_equals_the_direct_sum(m, seed, monkeypatch):
+def test_equals_the_direct_sum(dtype, m, seed, monkeypatch):
+    if not onednn.supports(dtype):
+        pytest.skip(f"oneDNN has no {dtype} here")
     monkeypatch.setattr(tiles, "STRIP_TILES", 12)
     torch.manual_seed(seed)
     images, height, width = np.random.default_rng(seed).integers(1, [6, 9 if seed % 2 else 40, 20])
     x, weight, bias = torch.randn(images, 5, height, width), torch.randn(9, 5, 3, 3), torch.randn(9)
     residual = torch.randn(images, 9, height, width)
-    filters = winograd.transform_filters(weight, m)
 
-    assert_near(winograd.convolve(x, filters), F.conv2d(x, weight, padding=1))
+    filters = winograd.TiledFilters(weight.to(dtype), None, m)
+    assert_near(filters.convolve(x.to(dtype)), F.conv2d(x, weight, padding=1))
+    filters = winograd.TiledFilters(weight.to(dtype), bias.to(dtype), m)
     expected = (F.conv2d(x, weight, bias, padding=1) + residual).relu()
-    assert_near(winograd.convolve(x, filters, bias, residual, relu=True), expected)
+    assert_near(filters.convolve(x.to(dtype), residual.to(dtype), relu=True), expected)
 
 
 @pytest.mark.parametrize("shape", [(2, 64, 29, 40), (40, 64, 7, 7)])
