@@ -15,6 +15,8 @@ from model.speedups.fusion import FusedConv, apply_backend
 from model.transform import ImageBatch
 from model.weights.checkpoint import Checkpoint
 
+PROPOSAL_STEP = 32  # each new shape costs oneDNN some set-up
+
 
 class CpuEngine:
     batch_size = 1  # one image already fills a core, and more spill out of its caches
@@ -50,4 +52,5 @@ def fastest_conv(fused: FusedConv) -> nn.Module:
 
 def _drop_padding(rpn: nn.Module, inputs: object, proposals: Proposals) -> Proposals:
     """A CPU gains nothing from fixed shapes, and some presets keep few proposals."""
-    return proposals._replace(boxes=proposals.boxes[:, : max(1, int(proposals.counts.max()))])
+    needed = int(proposals.counts.max()) // PROPOSAL_STEP + 1
+    return proposals._replace(boxes=proposals.boxes[:, : needed * PROPOSAL_STEP])
