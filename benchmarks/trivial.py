@@ -23,13 +23,18 @@ LABELS = {"labels": ["red", "green", "blue"], "label_ids": [7, 8, 90]}
 class TrivialDetector:
     """Finds as many boxes as the image's width modulo 4, scored by its first pixel's channels."""
 
-    batch_size, precision = 8, "fp32"
+    batch_size = 8
 
     def __init__(
-        self, min_size: int, max_size: int, delay: float = 0, fatal_width: int = 0
+        self,
+        min_size: int,
+        max_size: int,
+        delay: float = 0,
+        fatal_width: int = 0,
+        precision: str = "fp32",
     ) -> None:
         self.transform = model.Transform(min_size, max_size)
-        self.input_dtype = model.input_dtype(self.precision)
+        self.precision, self.input_dtype = precision, model.input_dtype(precision)
         self.checkpoint = SimpleNamespace(**LABELS)
         self._delay, self._fatal_width = delay, fatal_width
 
@@ -45,7 +50,7 @@ class TrivialDetector:
             classes = torch.arange(1, 4).expand(len(pixels), -1)
             yield SimpleNamespace(
                 boxes=boxes,
-                scores=(pixels[:, 0, 0] + 3) / 8,  # rounds the same in any batch
+                scores=(pixels[:, 0, 0].float() + 3) / 8,  # rounds the same in any batch
                 classes=classes,
                 counts=original_sizes[:, 1] % 4,
             )
@@ -59,7 +64,7 @@ class TrivialRecipe(Recipe):
     device: str = "cpu"
     delay: float = 0  # seconds an image
     fatal_width: int = 0  # an image this wide kills the detector
-    first_task_images: int = 64
+    images_per_task: int = 64
 
     @cached_property
     def description(self) -> dict[str, Any]:
@@ -67,7 +72,9 @@ class TrivialRecipe(Recipe):
         return {"weights": "trivial", **LABELS} | {name: getattr(self, name) for name in names}
 
     def builder(self, device: str) -> Callable[[], TrivialDetector]:
-        return partial(TrivialDetector, self.min_size, self.max_size, self.delay, self.fatal_width)
+        settings = self.min_size, self.max_size, self.delay, self.fatal_width
+        precision = "fp16" if self.precision == "auto" else self.precision  # as on a GPU
+        return partial(TrivialDetector, *settings, precision)
 
     request = None  # type: ignore[assignment]
 
@@ -77,13 +84,18 @@ def detect(
     output: str,
     min_size: int = 32,
     max_size: int = 64,
+    precision: str = "fp32",
     delay: float = 0,
     commit_every: float = collecting.COMMIT_EVERY,
 ) -> None:
     collecting.COMMIT_EVERY = commit_every
     first = max(1, min(64, int(0.5 / delay))) if delay else 64
     recipe = TrivialRecipe(
-        min_size=min_size, max_size=max_size, delay=delay, first_task_images=first
+        min_size=min_size,
+        max_size=max_size,
+        precision=precision,
+        delay=delay,
+        images_per_task=first,
     )
     shell.show(job.run(recipe, input, output, job.Settings()), as_json=True)
 

@@ -1,6 +1,8 @@
 """What every command shares: options from the environment, the summary, and exit codes."""
 
+import atexit
 import dataclasses
+import gc
 import json
 import sys
 from collections.abc import Callable
@@ -39,6 +41,7 @@ def build_app(*commands: Callable[..., None]) -> typer.Typer:
 
 def run(*commands: Callable[..., None]) -> None:
     """Run the command that `sys.argv` names, or the only one given."""
+    atexit.register(gc.freeze)  # else exiting spends a second on torch's and Ray's objects
     try:
         build_app(*commands)()
     except (UsageError, RunError) as error:

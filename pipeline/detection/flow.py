@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
+from math import ceil
 from typing import Any, Self
 
 import pyarrow as pa
@@ -16,13 +17,12 @@ from pipeline.detection import workers
 from pipeline.detection.desk import Desk
 from pipeline.detection.planning import Plan
 from pipeline.detection.recipe import Recipe
-from pipeline.detection.sizing import UNPACKER_SLIVER, Layout, Pool, lay_out
+from pipeline.detection.sizing import Layout, Pool, lay_out
 from pipeline.detection.tasks import Task
 from pipeline.errors import RunError, UsageError
 
-# Ray Data schedules ten times a second, so a task must last a few of its turns. Longer ones
-# would leave detectors idle at the end.
-TASK_SECONDS = 0.5
+# Ray spends some 30 ms of CPU on each task. Longer ones would leave detectors idle at the end.
+TASK_SECONDS = 2.0
 TASK_IMAGES = 64
 TASK_PIXEL_BYTES = {"cpu": 128 << 20, "cuda": 400 << 20}
 
@@ -57,8 +57,9 @@ class RayFlow:
         self._max_size = max(
             1, min(TASK_IMAGES, TASK_PIXEL_BYTES[layout.device] // self._image_bytes)
         )
-        first = TASK_IMAGES if layout.device == "cuda" else recipe.first_task_images
+        first = TASK_IMAGES if layout.device == "cuda" else recipe.images_per_task
         self._size = min(first, self._max_size)
+        self._loose_given = 0
         self._slots = 4 * (layout.detectors.max_size + layout.preprocessors.max_size)
 
         self._open: dict[int, _Ticket] = {}
@@ -127,7 +128,7 @@ class RayFlow:
         context.enable_progress_bars = context.print_on_execution_start = False
         context.issue_detectors_config.detectors = []
         context.execution_options.resource_limits = ray.data.ExecutionResources.for_limits(
-            object_store_memory=self._slots * self._max_size * self._image_bytes
+            object_store_memory=self._slots * self._size * self._image_bytes
         )
 
         desk = (self._desk,)
@@ -136,11 +137,10 @@ class RayFlow:
         )
         if not self._only_loose:
             tasks = tasks.map_batches(
-                workers.unpack_shard,
-                fn_args=desk,
-                num_cpus=UNPACKER_SLIVER,
-                compute=ray.data.TaskPoolStrategy(size=layout.unpackers + 1),
-                **blocks,
+                workers.Unpacker,
+                fn_constructor_args=desk,
+                # Nothing is queued, as it could be behind a huge shard.
+                **pool(layout.unpackers, calls=2, queued=0),
             )
         options = self._recipe.preprocessing(layout.device) | {
             "threads": layout.preprocessors.threads
@@ -161,13 +161,14 @@ class RayFlow:
 
     def _hand_out(self) -> None:
         try:
-            for number, sources in enumerate(self._plan.tasks(lambda: self._size)):
+            for number, sources in enumerate(self._plan.tasks(self._loose_task_size)):
                 self._room.acquire()
                 if self._closed:
                     return
                 task, first = Task.of(number, sources, self._size), sources[0]
                 finished = self._finished_in(first.address, first.version) if first.is_shard else []
                 task.note.skipped = len(finished)
+                self._loose_given += 0 if first.is_shard else len(sources)
                 self._open[number] = _Ticket(first.address)
                 ray.get(self._desk.put.remote(pickle.dumps(task), number, set(finished)))
         except Exception as error:
@@ -175,6 +176,13 @@ class RayFlow:
         if not self._closed:
             with suppress(ray.exceptions.RayError):
                 ray.get(self._desk.put.remote(None))
+
+    def _loose_task_size(self) -> int:
+        """Tasks shrink towards the end, so that the detectors finish together."""
+        if not self._plan.complete.is_set():
+            return self._size
+        left = self._plan.loose - self._loose_given
+        return min(self._size, ceil(left / (2 * self._layout.detectors.max_size)))
 
     def _receive(self, task: Task) -> Task:
         note, ticket = task.note, self._open[task.note.ticket]

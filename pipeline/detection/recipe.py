@@ -25,9 +25,6 @@ class Recipe:
     score_threshold: float = model.DEFAULT_SCORE_THRESHOLD
     device: str = "auto"
 
-    # On a CPU, until the detector's speed is known.
-    first_task_images = 1
-
     def __post_init__(self) -> None:
         for name, choices in (("precision", model.PRECISIONS), ("device", ("auto", "cpu", "cuda"))):
             if (value := getattr(self, name)) not in choices:
@@ -40,6 +37,13 @@ class Recipe:
     @property
     def usable_device(self) -> str:
         return "cpu" if self.precision == "int8" else self.device
+
+    @property
+    def images_per_task(self) -> int:
+        """A guess at what keeps a core busy for a second or two."""
+        preset = self.checkpoint.preset
+        pixels = 3e6 if preset.backbone.startswith("resnet") else 12e6
+        return max(1, int(pixels / (preset.min_size * preset.max_size)))
 
     @cached_property
     def checkpoint(self) -> model.Checkpoint:

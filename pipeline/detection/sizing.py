@@ -37,7 +37,7 @@ class Layout:
     device: str
     preprocessors: Pool
     detectors: Pool
-    unpackers: int
+    unpackers: Pool
 
 
 def lay_out(
@@ -66,7 +66,8 @@ def _on_gpus(nodes: Sequence[Node], present: int, wanted: int) -> Layout:
     # Nodes still to come are taken to be like those that are here.
     max_size = max(size, size * wanted // detectors.size) if present else wanted * per_gpu
     preprocessors = Pool(size, max_size, threads, threads * CORE_SHARE)
-    return Layout("cuda", preprocessors, detectors, unpackers=2 * wanted)
+    unpackers = Pool(2 * detectors.size, 2 * wanted, threads=1, cpus=UNPACKER_SLIVER)
+    return Layout("cuda", preprocessors, detectors, unpackers)
 
 
 def _on_cpus(nodes: Sequence[Node], images: int) -> Layout:
@@ -77,7 +78,8 @@ def _on_cpus(nodes: Sequence[Node], images: int) -> Layout:
     count = min(sum(each // threads for each in cores), images)
     feeders = ceil(count * threads / CPU_CORES_PER_PREPROCESSOR)
     preprocessors = Pool(feeders, feeders, min(PREPROCESSOR_THREADS, *cores), PREPROCESSOR_SLIVER)
-    return Layout("cpu", preprocessors, Pool(count, count, threads, threads * CORE_SHARE), feeders)
+    detectors = Pool(count, count, threads, threads * CORE_SHARE)
+    return Layout("cpu", preprocessors, detectors, Pool(feeders, feeders, 1, UNPACKER_SLIVER))
 
 
 def _cores_per_detector_that_fits(node: Node) -> int:

@@ -28,14 +28,21 @@ def feed(_: pa.Table, desk: Any) -> Iterator[pa.Table]:
             yield pickle.loads(task).to_block()
 
 
-def unpack_shard(block: pa.Table, desk: Any) -> Iterator[pa.Table]:
-    task = Task.from_block(block)
-    if not task.note.unpack:
-        yield block
-        return
-    finished = ray.get(desk.finished.remote(task.note.ticket)) if task.note.skipped else ()
-    for chunk in unpack(task, finished):
-        yield chunk.to_block()
+class Unpacker:
+    """An actor, since on a full node Ray ends a task's process between one task and the next."""
+
+    def __init__(self, desk: Any) -> None:
+        self._desk = desk
+
+    def __call__(self, block: pa.Table) -> Iterator[pa.Table]:
+        task = Task.from_block(block)
+        if not task.note.unpack:
+            yield block
+            return
+        note = task.note
+        finished = ray.get(self._desk.finished.remote(note.ticket)) if note.skipped else ()
+        for chunk in unpack(task, finished):
+            yield chunk.to_block()
 
 
 class _Worker:

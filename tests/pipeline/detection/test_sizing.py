@@ -3,7 +3,7 @@ import random
 import pytest
 
 from pipeline import UsageError
-from pipeline.detection.sizing import UNPACKER_SLIVER, lay_out
+from pipeline.detection.sizing import lay_out
 
 
 def node(cpus, gpus=0, gigabytes=None):
@@ -51,12 +51,11 @@ def test_everything_fits_in_any_order_of_placement():
             for _ in range(chance.randint(1, 4))
         ]
         layout = lay_out(nodes, "auto", chance.choice([None, 1, 5, 1000]))
-        wanted = [
-            pool.cpus for pool in (layout.detectors, layout.preprocessors) for _ in range(pool.size)
-        ]
+        pools = layout.detectors, layout.preprocessors, layout.unpackers
+        wanted = [pool.cpus for pool in pools for _ in range(pool.size)]
         chance.shuffle(wanted)
         free = [node["CPU"] for node in nodes]
-        for cpus in [*wanted, UNPACKER_SLIVER]:
+        for cpus in wanted:
             fitting = [i for i, left in enumerate(free) if left >= cpus]
             assert fitting, (nodes, layout)
             free[chance.choice(fitting)] -= cpus
