@@ -16,6 +16,7 @@ def main(photos: Path, weights: Path) -> None:
         ["detector", photos],
         ["gpu", "operators", "--device", "cpu", "--images", "1"],
         ["scale", "throughput", photos],
+        ["scale", "throughput", photos, "--delay-ms", "30"],
         ["scale", "memory"],
         ["scale", "planning"],
         ["scale", "commit"],

@@ -1,45 +1,16 @@
 """COCO AP at each precision, and how many of torchvision's boxes fp32 reproduces.
 
-    python -m benchmarks.accuracy DATASET WEIGHTS [--labels A,B] [--split val]
-
-A CPU that is slow at half precision emulates it: weights and activations are rounded as they
-would be, and the products are summed in fp32, as the hardware does.
+python -m benchmarks.accuracy DATASET WEIGHTS [--labels A,B] [--split val]
 """
 
 import numpy as np
-import torch
 import typer
-from torch import Tensor, nn
 
-from model import Checkpoint, Detector, choose_precision, decode_image
-from model.cpu.engine import fastest_conv
-from model.engine import inference_model
-from model.speedups.fusion import apply_backend
+from model import Checkpoint, Detector, decode_image
 from pipeline import storage, weights
 from pipeline.datasets import open_dataset
 from pipeline.metrics import Predictions, coco_metrics
 from tests.support.oracle import has_twin, torchvision_detections, torchvision_model
-
-
-class Emulated(nn.Module):
-    def __init__(self, in_fp32: nn.Module) -> None:
-        super().__init__()
-        self.in_fp32 = in_fp32
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return self.in_fp32(*(x.float() for x in inputs)).to(inputs[0].dtype)
-
-
-def detector_for(checkpoint: Checkpoint, precision: str) -> Detector:
-    detector = Detector(checkpoint, precision=precision)
-    native = detector.device.type == "cuda" or precision == choose_precision("auto")
-    if detector.input_dtype != torch.float32 and not native:
-        model = detector._engine.model = inference_model(checkpoint, detector.input_dtype)
-        apply_backend(model, lambda fused: Emulated(fastest_conv(fused.float())))
-        for index, layer in enumerate(head := model.roi_heads.box_head):
-            if isinstance(layer, nn.Linear):
-                head[index] = Emulated(layer.float())
-    return detector
 
 
 def main(
@@ -56,7 +27,7 @@ def main(
 
     print(f"| {len(images)} images | AP | AP50 |\n|---|---|---|")
     for precision in precisions.split(","):
-        detector = detector_for(loaded, precision)
+        detector = Detector(loaded, precision=precision)
         rows = []
         for index, image in enumerate(images):
             found = detector.run(detector.transform.batch([image], detector.input_dtype))

@@ -3,7 +3,7 @@
     python -m benchmarks.detector PHOTOS [--count N]
 
 Every preset has 91 classes and random weights scaled to behave like trained ones. The two take
-turns on each photo, with every core, after one photo to warm up.
+turns on each photo, with every core, after one round to warm up.
 """
 
 import io
@@ -17,6 +17,7 @@ import typer
 from PIL import Image
 
 from model import PRESETS, Detector
+from model.cpu.onednn import OneDnnConv, supports
 from tests.support.oracle import small_twins, torchvision_detections
 
 SIZES = {"12 MP": (4000, 3000), "50 MP": (8160, 6120), "thumbnail": (160, 120)}
@@ -35,8 +36,8 @@ def compare(name: str, jpegs: list[bytes], threshold: float = 0.05) -> tuple[flo
         return torchvision_detections(theirs, np.array(Image.open(io.BytesIO(jpeg)).convert("RGB")))
 
     both = (Detector(checkpoint, device="cpu", score_threshold=threshold), torchvision)
-    seconds = np.array([[timed(detect, jpeg) for detect in both] for jpeg in [jpegs[-1], *jpegs]])
-    return tuple(seconds[1:].mean(0))
+    seconds = np.array([[timed(detect, jpeg) for detect in both] for jpeg in 2 * jpegs])
+    return tuple(seconds[len(jpegs) :].mean(0))
 
 
 def timed(function: Callable[..., object], *arguments: object) -> float:
@@ -51,9 +52,12 @@ def resized(jpeg: bytes, size: tuple[int, int]) -> bytes:
     return buffer.getvalue()
 
 
-def peak_gflops() -> float:
-    square = torch.randn(3072, 3072)
-    return 2 * len(square) ** 3 / min(timed(torch.mm, square, square) for _ in range(5)) / 1e9
+def peak_gflops(dtype: torch.dtype) -> float:
+    """Of a large 3×3 convolution, which is what oneDNN does best."""
+    conv = OneDnnConv(torch.nn.Conv2d(256, 256, 3, padding=1, dtype=dtype), relu=False)
+    x = torch.randn(1, 200, 272, 256, dtype=dtype).permute(0, 3, 1, 2)
+    with torch.inference_mode():
+        return 2 * 9 * 256 * x.numel() / min(timed(conv, x) for _ in range(6)) / 1e9
 
 
 def main(photos: Path, count: int = 3) -> None:
@@ -64,8 +68,9 @@ def main(photos: Path, count: int = 3) -> None:
     for label, size in SIZES.items():
         cases[f"{LIGHT}, {label}"] = (LIGHT, [resized(jpeg, size) for jpeg in jpegs])
 
-    print(f"fp32 matrix products reach {peak_gflops():.0f} GFLOP/s here.\n")
-    print("| | rayrcnn, s | torchvision, s | Ratio |\n|---|---|---|---|")
+    for dtype in filter(supports, (torch.float32, torch.bfloat16)):
+        print(f"Peak in {dtype}: {peak_gflops(dtype):.0f} GFLOP/s")
+    print("\n| | rayrcnn, s | torchvision, s | Ratio |\n|---|---|---|---|")
     for label, case in cases.items():
         ours, theirs = compare(*case)
         print(f"| {label} | {ours:.3f} | {theirs:.3f} | {theirs / ours:.1f}x |", flush=True)

@@ -2,7 +2,8 @@
 
     python -m benchmarks.end_to_end PHOTOS WEIGHTS.pth [--only rayrcnn --only recipe]
 
-Each contender runs on one photo and then on all of them. The steady rate is the difference.
+Each contender runs on one photo, on a fifth of them, and on all. The steady rate comes from the
+difference between the last two.
 Memory is the peak proportional set size of the whole process tree, Ray's object store included.
 """
 
@@ -82,15 +83,19 @@ def main(
     print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
-        (single := scratch / "single").mkdir()
-        shutil.copy(files[0], single)
+        counts = 1, len(files) // 5, len(files)
+        for count in counts:
+            (scratch / str(count)).mkdir()
+            for file in files[:: len(files) // count][:count]:
+                shutil.copy(file, scratch / str(count))
         for name, command in contenders(files, weights, preset, networks or scratch).items():
             if only and name not in only:
                 continue
-            one = run(command(single, scratch / f"{name}-one"))
-            whole = run(command(photos, scratch / f"{name}-all"))
-            steady = (whole.seconds - one.seconds) / (len(files) - 1)
-            figures = f"{one.seconds:.1f} | {whole.seconds:.1f} | {steady:.2f}"
+            one, some, whole = (
+                run(command(scratch / str(count), scratch / f"{name}-{count}")) for count in counts
+            )
+            steady = (whole.seconds - some.seconds) / (counts[2] - counts[1])
+            figures = f"{one.seconds:.1f} | {whole.seconds:.1f} | {steady:.3f}"
             print(f"| {name} | {figures} | {whole.peak_bytes / 1e9:.1f} |", flush=True)
 
 

@@ -51,13 +51,13 @@ def bucket() -> Iterator[s3fs.S3FileSystem]:
         yield fs
 
 
-def throughput(photos: Path, images: int = 2000, delay_ms: int = 0) -> None:
-    """Images a second at 800/1333 in fp32, for the whole process and in the steady state.
+def throughput(photos: Path, images: int = 4000, delay_ms: int = 0) -> None:
+    """Images a second at 800/1333, for the whole process and in the steady state.
 
-    The steady rate leaves out the time of the same command on a few images.
+    The steady rate leaves out the time of the same command on a fifth of the images.
     """
     files = cycle(path.read_bytes() for path in sorted(photos.glob("*.jpg")))
-    counts = {"few": 32, "all": images}
+    counts = {"few": images // 5, "all": images}
     with bucket() as fs, proxy_to(os.environ["AWS_ENDPOINT_URL"], delay_ms / 1000) as proxy:
         for name, count in counts.items():
             folder = f"s3://scale/{name}"
@@ -69,20 +69,23 @@ def throughput(photos: Path, images: int = 2000, delay_ms: int = 0) -> None:
         if delay_ms:
             os.environ["AWS_ENDPOINT_URL"] = proxy.endpoint
 
-        def rates(kind: str, module: str, *options: str) -> np.ndarray:
-            sources = [f"s3://scale/{name}/{kind}" for name in counts]
-            few, whole = (run([module, s, f"{s}-{module}", *options]).seconds for s in sources)
+        def rates(kind: str, name: str, module: str, *options: str) -> np.ndarray:
+            sources = [f"s3://scale/{size}/{kind}" for size in counts]
+            few, whole = (run([module, s, f"{s}-{name}", *options]).seconds for s in sources)
             return np.array([images / whole, (images - counts["few"]) / (whole - few)])
 
-        print(f"| {images} photos, {delay_ms} ms added | rayrcnn | Ray Data | Ratio |")
+        print(f"| {images} photos, {delay_ms} ms added | Ray Data | Ours, fp32 | Ours, fp16 |")
         print("|---|---|---|---|")
         for kind in ("loose", "shards"):
-            ours = rates(kind, "benchmarks.trivial", "--min-size=800", "--max-size=1333")
-            peer = rates(kind, "benchmarks.peers.transform_only")
-            output = f"s3://scale/all/{kind}-benchmarks.trivial"
-            assert query(output, "select count(width) from images", fs) == [(images,)]
-            for state, a, b in zip(("whole process", "steady"), ours, peer, strict=True):
-                print(f"| {kind}, {state} | {a:.0f} | {b:.0f} | {a / b:.2f} |", flush=True)
+            columns = [rates(kind, "peer", "benchmarks.peers.transform_only")]
+            for precision in ("fp32", "fp16"):
+                options = "--min-size=800", "--max-size=1333", f"--precision={precision}"
+                columns.append(rates(kind, precision, "benchmarks.trivial", *options))
+                output = f"s3://scale/all/{kind}-{precision}"
+                assert query(output, "select count(width) from images", fs) == [(images,)]
+            for state, peer, *ours in zip(("whole process", "steady"), *columns, strict=True):
+                cells = " | ".join(f"{rate:.0f} ({rate / peer:.1f}x)" for rate in ours)
+                print(f"| {kind}, {state} | {peer:.0f} | {cells} |", flush=True)
 
 
 def memory() -> None:

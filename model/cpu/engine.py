@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from model.cpu import int8, onednn, winograd
 from model.cpu.pointwise import apply_pointwise_linears
@@ -47,7 +47,22 @@ def fastest_conv(fused: FusedConv) -> nn.Module:
     dtype = fused.conv.weight.dtype
     if winograd.suits(fused.conv):
         return winograd.WinogradConv(fused.conv, relu=fused.relu)
-    return onednn.OneDnnConv(fused.conv, relu=fused.relu) if onednn.supports(dtype) else fused
+    if onednn.supports(dtype):
+        return onednn.OneDnnConv(fused.conv, relu=fused.relu)
+    return fused if dtype == torch.float32 else Widened(fused)
+
+
+class Widened(nn.Module):
+    """A half-precision layer that multiplies in fp32. torch's own fallback is 50 times slower."""
+
+    def __init__(self, fused: FusedConv) -> None:
+        super().__init__()
+        self.in_fp32 = fastest_conv(FusedConv(fused.conv.float(), relu=False))
+        self.relu = fused.relu  # oneDNN's would turn the NaN of an overflow into 0
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        y = self.in_fp32(*(x.float() for x in inputs)).to(inputs[0].dtype)
+        return y.relu_() if self.relu else y
 
 
 def _drop_padding(rpn: nn.Module, inputs: object, proposals: Proposals) -> Proposals:
