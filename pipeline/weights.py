@@ -5,7 +5,10 @@ from __future__ import annotations
 import csv
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
+
+import psutil
 
 import model
 from pipeline import storage
@@ -21,13 +24,28 @@ def locate(weights: str | os.PathLike[str]) -> storage.Entry:
     if isinstance(weights, str) and weights in model.COCO_FILES:
         return storage.Entry(weights, 0, model.COCO_FILES[weights])
     address = storage.canonical(weights)
+    if entry := _checkpoint_at(address):
+        return entry
+    advice = (
+        f"give a checkpoint file, a training run that holds {BEST}, "
+        f"or one of {', '.join(model.COCO_FILES)}"
+    )
+    # Most checkpoints are too large for `ray job submit` to upload with the working directory.
+    if storage.is_local(address) and (home := _ray_node_folder()):
+        if entry := _checkpoint_at(storage.canonical(Path(home, weights))):
+            return entry
+        advice = "`ray job submit` uploads no git-ignored file, so put the weights in a bucket"
+    raise UsageError(f"no weights at {address}: {advice}")
+
+
+def _checkpoint_at(address: str) -> storage.Entry | None:
     entry = storage.stat(address) or storage.stat(storage.join(address, BEST))
-    if entry is None or entry.size < 0:
-        raise UsageError(
-            f"no weights at {address}: give a checkpoint file, a training run that holds {BEST}, "
-            f"or one of {', '.join(model.COCO_FILES)}"
-        )
-    return entry
+    return entry if entry and entry.size >= 0 else None
+
+
+def _ray_node_folder() -> str | None:
+    """Where the Ray node that runs this job was started, if one does."""
+    return next((p.cwd() for p in psutil.Process().parents() if p.name() == "raylet"), None)
 
 
 def load(

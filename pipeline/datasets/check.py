@@ -29,14 +29,17 @@ class LabelCheck:
         return dict(totals)
 
     def __str__(self) -> str:
-        width = max(map(len, self.counts), default=0)
+        present = {name: count for name, count in self.counts.items() if count}
+        absent = ", ".join(name for name in self.counts if name not in present)
+        width = max(map(len, present), default=0)
         by_file = defaultdict(list)
         for file, kind, cause, number in sorted(self.problems):
             by_file[file].append(f"{kind}: {number} ({cause})")
         lines = [
             f"{self.title}: {self.images:,} images ({self.background:,} without objects), "
             f"{sum(self.counts.values()):,} boxes, {self.ignored:,} crowd or difficult",
-            *(f"  {name:<{width}} {count:>9,}" for name, count in self.counts.items()),
+            *(f"  {name:<{width}} {count:>9,}" for name, count in present.items()),
+            *([f"  No boxes of: {absent}"] if absent else []),
             *(f"  {file}: {'; '.join(notes)}" for file, notes in by_file.items()),
             *(f"  In all, {kind}: {total:,}" for kind, total in self.totals.items()),
         ]

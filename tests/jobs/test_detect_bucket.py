@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import model
-from pipeline import storage
 from pipeline.loopback import LoopbackCluster
 from pipeline.scenes import write_scenes
 from tests.support.buckets import query, tar_of
@@ -92,25 +91,14 @@ def test_exit_codes(no_ray, weights, tmp_path):
 
 def test_ray_job_submit_on_a_bucket(no_ray, weights, scenes, s3):
     source = write_files(f"{s3.url}/photos", scenes | {"shard.tar": tar_of(scenes)})
-    storage.write(f"{s3.url}/weights.safetensors", weights.read_bytes())
     variables = {"RAYRCNN_INPUT": source, "RAYRCNN_OUTPUT": f"{s3.url}/run"}
     submit = [BIN / "ray", "job", "submit", "--working-dir", "."]
-    submit += [
-        "--runtime-env-json",
-        json.dumps({"env_vars": variables}),
-        "--",
-        "jobs/detect_bucket.py",
-    ]
-    submit += [
-        "--weights",
-        f"{s3.url}/weights.safetensors",
-        "--labels",
-        "a,b,c",
-        "--precision",
-        "fp32",
-    ]
+    submit += ["--runtime-env-json", json.dumps({"env_vars": variables})]
+    submit += ["--", "jobs/detect_bucket.py", "--weights", weights.name]
+    submit += ["--labels", "a,b,c", "--precision", "fp32"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PATH", str(BIN), prepend=os.pathsep)
+        patch.chdir(weights.parent)  # they are beside the head node, and are not uploaded
         with LoopbackCluster(jobs=True, num_cpus=1) as cluster:
             environment = os.environ | cluster.environment
             job = subprocess.run(submit, cwd=ROOT, env=environment, capture_output=True, text=True)
