@@ -83,7 +83,10 @@ class Detector:
         self._engine = self._build_engine(self.precision)
         self._check = None
         if self.precision == "int8":
-            self._check = AgreementCheck(self._build_engine("fp32"), score_threshold)
+            exact = CpuEngine(
+                weights, precision="fp32", score_threshold=score_threshold, brief=True
+            )
+            self._check = AgreementCheck(exact, score_threshold)
 
     @property
     def batch_size(self) -> int:

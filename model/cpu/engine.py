@@ -21,7 +21,10 @@ PROPOSAL_STEP = 32  # each new shape costs oneDNN some set-up
 class CpuEngine:
     batch_size = 1  # one image already fills a core, and more spill out of its caches
 
-    def __init__(self, checkpoint: Checkpoint, *, precision: str, score_threshold: float) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, *, precision: str, score_threshold: float, brief: bool = False
+    ) -> None:
+        """A `brief` one sees too few images to repay the time and memory of Winograd's filters."""
         for_maps = choose_precision("auto", "cpu") if precision == "int8" else precision
         self.dtype = input_dtype(for_maps)
         self.score_threshold = score_threshold
@@ -29,7 +32,7 @@ class CpuEngine:
         apply_pointwise_linears(self.model.roi_heads.box_head)
         if precision == "int8":
             apply_backend(self.model, int8.quantized)
-        apply_backend(self.model, fastest_conv)
+        apply_backend(self.model, direct_conv if brief else fastest_conv)
         self.model.rpn.register_forward_hook(_drop_padding)
 
     def stream(self, batches: Iterable[ImageBatch]) -> Iterator[BatchDetections]:
@@ -44,9 +47,13 @@ class CpuEngine:
 
 
 def fastest_conv(fused: FusedConv) -> nn.Module:
-    dtype = fused.conv.weight.dtype
     if winograd.suits(fused.conv):
         return winograd.WinogradConv(fused.conv, relu=fused.relu)
+    return direct_conv(fused)
+
+
+def direct_conv(fused: FusedConv) -> nn.Module:
+    dtype = fused.conv.weight.dtype
     if onednn.supports(dtype):
         return onednn.OneDnnConv(fused.conv, relu=fused.relu)
     return fused if dtype == torch.float32 else Widened(fused)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import warnings
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -61,6 +62,22 @@ class Checkpoint:
             max_size=description["max_size"],
         )
         return cls(preset, weights, tuple(description["labels"]), tuple(description["label_ids"]))
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Weights travel as arrays, which Ray shares between a node's workers without a copy."""
+        arrays = {
+            name: (t.detach().cpu().flatten().view(torch.uint8).numpy(), t.dtype, t.shape)
+            for name, t in self.weights.items()
+        }
+        return vars(self) | {"weights": arrays}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        with warnings.catch_warnings(action="ignore"):  # read-only, and `build` copies them
+            weights = {
+                name: torch.from_numpy(array).view(dtype).view(shape)
+                for name, (array, dtype, shape) in state["weights"].items()
+            }
+        vars(self).update(state, weights=weights)
 
     def _settings(self) -> dict[str, Any]:
         return {

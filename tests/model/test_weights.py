@@ -3,6 +3,7 @@ import hashlib
 import io
 import json
 import os
+import pickle
 from dataclasses import replace
 
 import pytest
@@ -220,3 +221,13 @@ def test_first_coco_release_behaves_as_with_eps_zero(hub):
     ours = Detector(replace(load_checkpoint(name), preset=small.preset), precision="fp32")
     image = scene(90, 120)
     assert_same_detections(as_arrays(ours(image)), torchvision_detections(theirs, image))
+
+
+def test_a_pickled_checkpoint_is_whole_and_its_weights_stay_out_of_band(twins):
+    weights = twins[1].weights | {"odd": torch.arange(6.0).bfloat16().view(2, 3).T}
+    checkpoint, buffers = replace(twins[1], weights=weights), []
+    data = pickle.dumps(checkpoint, protocol=5, buffer_callback=buffers.append)
+    assert len(data) < 100_000
+    loaded = pickle.loads(data, buffers=buffers)
+    assert loaded.describe() == checkpoint.describe()
+    torch.testing.assert_close(loaded.weights, weights, rtol=0, atol=0)
