@@ -1,4 +1,4 @@
-"""Time and peak memory of reading labels, evaluate, report and export, beside their peers.
+"""Time and peak memory of reading labels, evaluate, report, export and pack, beside their peers.
 
     python -m benchmarks.results [--scale 0.1] [--only WORD] [--folder KEEP_DATA_HERE]
 
@@ -90,6 +90,10 @@ CASES = {
         "rayrcnn": rayrcnn("export large-val out/yolo --format yolo --no-images"),
         "hotcoco": "import hotcoco\n"
         "hotcoco.COCO('large-val.json').load_res('large-val-results.json').to_yolo('out/yolo')",
+    },
+    "pack 120,000 small images": {
+        "rayrcnn": rayrcnn("pack images out/shards"),
+        "tarfile": "import tarfile\nwith tarfile.open('out/a.tar', 'w') as tar: tar.add('images')",
     },
 }
 
