@@ -1,4 +1,4 @@
-"""Every CPU speed table of docs/performance.md, in about 45 minutes on two cores.
+"""Every CPU speed table of docs/performance.md, in about an hour on two cores.
 
 python -m benchmarks PHOTOS WEIGHTS.pth
 """

@@ -91,9 +91,10 @@ CASES = {
         "hotcoco": "import hotcoco\n"
         "hotcoco.COCO('large-val.json').load_res('large-val-results.json').to_yolo('out/yolo')",
     },
-    "pack 120,000 small images": {
+    "pack 120,000 images, 15 GB": {
         "rayrcnn": rayrcnn("pack images out/shards"),
-        "tarfile": "import tarfile\nwith tarfile.open('out/a.tar', 'w') as tar: tar.add('images')",
+        "tarfile": "import tarfile\n"  # the images are hard links, which it would not copy
+        "with tarfile.open('out/a.tar', 'w', dereference=True) as tar: tar.add('images')",
     },
 }
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import cycle
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -89,10 +90,12 @@ class _Packer:
             ThreadPoolExecutor(1) as uploader,
             tqdm(unit=" images", disable=None, leave=False) as bar,
         ):
+            # One fills while the other uploads. Fresh memory would cost more than the copying.
+            buffers = cycle([io.BytesIO(), io.BytesIO()])
             for files in self._groups(shard_bytes):
                 local = storage.is_local(files[0].address)  # there threads only contend
                 contents = (map if local else readers.map)(self._read, files)
-                archive, packed = self._archive(zip(files, contents, strict=True))
+                archive, packed = self._archive(zip(files, contents, strict=True), next(buffers))
                 if upload:
                     upload.result()
                 upload = uploader.submit(self._publish, archive, packed) if packed else None
@@ -134,9 +137,10 @@ class _Packer:
             return None
 
     def _archive(
-        self, files: Iterator[tuple[Source, bytes | None]]
+        self, files: Iterator[tuple[Source, bytes | None]], buffer: io.BytesIO
     ) -> tuple[memoryview, list[Source]]:
-        buffer, packed = io.BytesIO(), []
+        packed = []
+        buffer.seek(0)
         with tarfile.open(fileobj=buffer, mode="w", encoding="utf-8", copybufsize=1 << 20) as tar:  # type: ignore[call-overload]
             for file, data in files:
                 if data is not None:
@@ -144,7 +148,7 @@ class _Packer:
                     info.size = len(data)
                     tar.addfile(info, io.BytesIO(data))
                     packed.append(file)
-        return buffer.getbuffer(), packed
+        return buffer.getbuffer()[: buffer.tell()], packed
 
     def _publish(self, archive: memoryview, files: list[Source]) -> None:
         name, sink = f"shard-{self._next:06}.tar", pa.BufferOutputStream()
@@ -152,7 +156,8 @@ class _Packer:
         pq.write_table(pa.Table.from_pylist(rows, IMAGES), sink)
         self._lease.check()
         storage.write(self._list_of(name), sink.getvalue().to_pybytes())
-        storage.write(storage.join(self._folder, name), archive)
+        with archive:  # its buffer cannot be written to until this view is released
+            storage.write(storage.join(self._folder, name), archive)
         self._next += 1
         self.summary.packed += len(files)
         self.summary.shards += 1
