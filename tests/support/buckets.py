@@ -52,8 +52,9 @@ def query(output, sql, filesystem=None):
 
 
 def contents(output, filesystem=None):
-    """Both tables, in order. Which row states a shard's count depends on how runs were cut."""
-    selections = ("* exclude shard_rows from images", "* from detections")
+    """Both tables, in order. A shard's count goes on all its rows, as any of them may state it."""
+    count = "max(shard_rows) over (partition by shard, version) as shard_rows"
+    selections = (f"* replace ({count}) from images", "* from detections")
     return [query(output, f"select {rows} order by all", filesystem) for rows in selections]
 
 
