@@ -65,10 +65,10 @@ class Checkpoint:
 
     def __getstate__(self) -> dict[str, Any]:
         """Weights travel as arrays, which Ray shares between a node's workers without a copy."""
-        arrays = {
-            name: (t.detach().cpu().flatten().view(torch.uint8).numpy(), t.dtype, t.shape)
-            for name, t in self.weights.items()
-        }
+        arrays = {}
+        for name, tensor in self.weights.items():
+            flat = tensor.detach().cpu().contiguous().flatten()
+            arrays[name] = flat.view(torch.uint8).numpy(), tensor.dtype, tensor.shape
         return vars(self) | {"weights": arrays}
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -224,7 +224,8 @@ def test_first_coco_release_behaves_as_with_eps_zero(hub):
 
 
 def test_a_pickled_checkpoint_is_whole_and_its_weights_stay_out_of_band(twins):
-    weights = twins[1].weights | {"odd": torch.arange(6.0).bfloat16().view(2, 3).T}
+    odd = torch.arange(6.0).bfloat16()
+    weights = twins[1].weights | {"transposed": odd.view(2, 3).T, "strided": odd[::2]}
     checkpoint, buffers = replace(twins[1], weights=weights), []
     data = pickle.dumps(checkpoint, protocol=5, buffer_callback=buffers.append)
     assert len(data) < 100_000
