@@ -65,8 +65,8 @@ class PreprocessStage:
         images = [images[i] for i in order]
         lengths = [i.canvas[0] * i.canvas[1] * 3 * self._dtype.itemsize for i in images]
         offsets = np.cumsum([0, *lengths], dtype=np.int64)
-        buffer = np.empty(offsets[-1], np.uint8)  # Arrow's allocator would fault in each page anew
-        slots = np.split(buffer, offsets[1:-1])
+        buffer = pa.allocate_buffer(offsets[-1])
+        slots = np.split(np.frombuffer(buffer, np.uint8), offsets[1:-1])
         list(self._decoders.map(self._decode, images, slots))
 
         sizes = [image.size or (None, None) for image in images]
@@ -75,7 +75,7 @@ class PreprocessStage:
             "width": pa.array([size[1] for size in sizes], pa.int32()),
             "height": pa.array([size[0] for size in sizes], pa.int32()),
             "pixels": pa.Array.from_buffers(
-                pa.large_binary(), len(images), [None, *map(pa.py_buffer, (offsets, buffer))]
+                pa.large_binary(), len(images), [None, pa.py_buffer(offsets), buffer]
             ),
             "dtype": pa.repeat(str(self._dtype).removeprefix("torch."), len(images)),
             "canvas": pa.array([image.canvas for image in images], _PAIR),
